@@ -27,6 +27,7 @@ mod monitoring;
 mod nginx;
 mod prefixes;
 mod queue;
+mod released;
 mod run;
 mod serve;
 mod setup;
