@@ -15,7 +15,7 @@ use crate::stats::PREDICTION;
 use crate::{DrafterStats, Request};
 
 /// A drafter at work.
-pub struct Seat {
+pub struct Slot {
     /// Gone once it has failed.
     drafter: Option<Box<dyn Drafter>>,
     /// Whether it takes no time worth weighing.
@@ -25,7 +25,7 @@ pub struct Seat {
     stats: DrafterStats,
 }
 
-impl Seat {
+impl Slot {
     pub fn new(name: String, drafter: Box<dyn Drafter>, free: bool) -> Self {
         Self { drafter: Some(drafter), free, idle: false, stats: DrafterStats { name, ..DrafterStats::default() } }
     }
@@ -50,7 +50,7 @@ impl Seat {
 
 pub struct Drafting {
     /// The cheapest first.
-    seats: Vec<Seat>,
+    slots: Vec<Slot>,
     policy: Policy,
     widest: usize,
     /// Whose draft is being verified.
@@ -58,33 +58,33 @@ pub struct Drafting {
 }
 
 impl Drafting {
-    pub fn new(seats: Vec<Seat>, widest: usize, fixed_width: Option<usize>) -> Self {
+    pub fn new(slots: Vec<Slot>, widest: usize, fixed_width: Option<usize>) -> Self {
         let widest = fixed_width.unwrap_or(widest);
-        Self { policy: Policy::new(seats.len(), fixed_width), seats, widest, chosen: None }
+        Self { policy: Policy::new(slots.len(), fixed_width), slots, widest, chosen: None }
     }
 
     /// The layers whose running sums every pass must hand out.
     pub fn taps(&self) -> &[usize] {
-        let mut taps = self.seats.iter().flat_map(|seat| &seat.drafter).map(|drafter| drafter.taps());
+        let mut taps = self.slots.iter().flat_map(|slot| &slot.drafter).map(|drafter| drafter.taps());
         taps.find(|taps| !taps.is_empty()).unwrap_or_default()
     }
 
     /// The drafter whose rows a sequence must have.
     pub fn rows_owner(&self) -> Option<u64> {
-        self.seats.iter().flat_map(|seat| &seat.drafter).find_map(|drafter| drafter.rows_owner())
+        self.slots.iter().flat_map(|slot| &slot.drafter).find_map(|drafter| drafter.rows_owner())
     }
 
     pub fn begin(&mut self, request: &Request) {
         self.policy.begin(request.prompt.grammar != Grammar::Raw);
-        for seat in &mut self.seats {
-            seat.idle = seat.stats.name == PREDICTION && request.prediction.is_empty();
-            seat.stats = DrafterStats { name: std::mem::take(&mut seat.stats.name), ..DrafterStats::default() };
-            seat.drafter.iter_mut().for_each(|drafter| drafter.begin(&request.prediction));
+        for slot in &mut self.slots {
+            slot.idle = slot.stats.name == PREDICTION && request.prediction.is_empty();
+            slot.stats = DrafterStats { name: std::mem::take(&mut slot.stats.name), ..DrafterStats::default() };
+            slot.drafter.iter_mut().for_each(|drafter| drafter.begin(&request.prediction));
         }
     }
 
     pub fn stats(&self) -> Vec<DrafterStats> {
-        self.seats.iter().filter(|seat| !seat.idle).map(|seat| seat.stats.clone()).collect()
+        self.slots.iter().filter(|slot| !slot.idle).map(|slot| slot.stats.clone()).collect()
     }
 
     /// The drafts to verify after the anchor.
@@ -92,20 +92,20 @@ impl Drafting {
         let (history, limit) = (output.history(), self.widest.min(output.room() - 1));
         let (mut best, mut drafts) = (Choice::NONE, Vec::new());
         self.chosen = None;
-        if !output.forced().is_empty() && !self.seats.is_empty() {
+        if !output.forced().is_empty() && !self.slots.is_empty() {
             return output.forced().iter().copied().take(limit).collect();
         }
-        for (index, seat) in self.seats.iter_mut().enumerate() {
-            let Some(drafter) = seat.drafter.as_ref().filter(|_| limit > 0 && !seat.idle) else { continue };
-            if !seat.free && !self.policy.worth_asking(index, best, drafter.backlog(history), output.room()) {
+        for (index, slot) in self.slots.iter_mut().enumerate() {
+            let Some(drafter) = slot.drafter.as_ref().filter(|_| limit > 0 && !slot.idle) else { continue };
+            if !slot.free && !self.policy.worth_asking(index, best, drafter.backlog(history), output.room()) {
                 continue;
             }
             let pays = &|confidence: &[f32], seconds| self.policy.pays(index, confidence, seconds);
             let ask =
                 Ask { history, answer: output.answer(), model, sequence, limit, pays, watch: &mut |_| output.go_on() };
-            let asked = seat.call(|drafter| Ok((drafter.propose(ask)?, drafter.caught_up_in())));
+            let asked = slot.call(|drafter| Ok((drafter.propose(ask)?, drafter.caught_up_in())));
             let Some(((mut draft, catching_up), seconds)) = asked else { continue };
-            seat.stats.asked += 1;
+            slot.stats.asked += 1;
             draft.tokens.truncate(output.possible(&draft.tokens));
             draft.confidence.truncate(draft.tokens.len());
             let choice = self.policy.weigh(index, &draft, history.len(), best, Effort { seconds, catching_up });
@@ -119,15 +119,15 @@ impl Drafting {
 
     /// Tells the drafters of a pass whose first `kept` rows have been committed.
     pub fn observe(&mut self, model: &Model, sequence: &mut Sequence, taps: &[Buffer], kept: usize) {
-        for seat in &mut self.seats {
-            seat.call(|drafter| drafter.observe(model, sequence, taps, kept));
+        for slot in &mut self.slots {
+            slot.call(|drafter| drafter.observe(model, sequence, taps, kept));
         }
     }
 
     /// Readies a sequence for saving.
     pub fn settle(&mut self, model: &Model, sequence: &mut Sequence) {
-        for seat in &mut self.seats {
-            seat.call(|drafter| drafter.settle(model, sequence));
+        for slot in &mut self.slots {
+            slot.call(|drafter| drafter.settle(model, sequence));
         }
     }
 
@@ -138,9 +138,9 @@ impl Drafting {
     /// Ends a round whose pass of `rows` rows took `seconds`.
     pub fn passed(&mut self, rows: usize, kept: usize, seconds: f64, history: &[u32]) {
         self.policy.passed(rows, seconds, kept, history);
-        if let Some(seat) = self.chosen.map(|index| &mut self.seats[index]) {
-            seat.stats.drafted += rows - 1;
-            seat.stats.accepted += kept - 1;
+        if let Some(slot) = self.chosen.map(|index| &mut self.slots[index]) {
+            slot.stats.drafted += rows - 1;
+            slot.stats.accepted += kept - 1;
         }
     }
 }

@@ -58,7 +58,7 @@ impl Engine {
         survey.demands.card = card.map(|card| card.budget);
         let codec = Codec::open(survey.source.meta())?;
         check_vocabulary(&survey.source, &codec, survey.demands.shape.vocab)?;
-        let (plan, roster) = survey.plan_with_roster(budget(options.memory)?, options, may_pack)?;
+        let (plan, drafter_set) = survey.plan_with_drafters(budget(options.memory)?, options, may_pack)?;
         let trace = options.router_trace.as_deref().map(Trace::create).transpose()?;
 
         let (Survey { source, blueprint, demands, .. }, spine) = (survey, options.spine);
@@ -85,8 +85,8 @@ impl Engine {
         let mut model = blueprint.load(device, &plan.trunk, plan.expert_cache)?;
         model.experts.trace = trace;
         model.experts.usage.is_recorded = !options.records_no_use;
-        let seats = roster.load(&model, plan.card.as_ref().is_some_and(|card| card.holds_drafters), &codec)?;
-        let drafting = Drafting::new(seats, plan.widest_draft, options.draft_width);
+        let slots = drafter_set.load(&model, plan.card.as_ref().is_some_and(|card| card.holds_drafters), &codec)?;
+        let drafting = Drafting::new(slots, plan.widest_draft, options.draft_width);
         model.set_taps(drafting.taps());
         let room = Room { memory: plan.state_memory, disk: state_folder(options) };
         let host: Arc<dyn Device> = Arc::new(Cpu::new(None, Some(1))?);

@@ -2,6 +2,7 @@
 
 mod budget;
 mod card;
+mod drafter_set;
 mod drafting;
 mod engine;
 mod error;
@@ -16,7 +17,6 @@ mod policy;
 mod prefill;
 mod queue;
 mod request;
-mod roster;
 mod source;
 mod stats;
 mod survey;

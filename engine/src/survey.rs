@@ -4,7 +4,7 @@ use deltafin_drafters::Needs;
 use deltafin_storage::{Config, Footprint, Store};
 use deltafin_verifier::{Blueprint, Shape};
 
-use crate::roster::Roster;
+use crate::drafter_set::DrafterSet;
 use crate::{Card, DeviceChoice, Isa, Options, Plan, Result, Source, Spine};
 
 /// A packed trunk wins where memory is short, or slower than the unpacking: with AVX-512, or with this many threads.
@@ -72,20 +72,21 @@ impl Survey {
 
     /// With the drafters that there is room for, which become part of the demands.
     pub fn plan(&mut self, budget: u64, options: &Options) -> Result<Plan> {
-        self.plan_with_roster(budget, options, true).map(|(plan, _)| plan)
+        self.plan_with_drafters(budget, options, true).map(|(plan, _)| plan)
     }
 
-    pub(crate) fn plan_with_roster(
+    pub(crate) fn plan_with_drafters(
         &mut self,
         budget: u64,
         options: &Options,
         may_pack: bool,
-    ) -> Result<(Plan, Roster)> {
+    ) -> Result<(Plan, DrafterSet)> {
         self.demands.drop_unfit_card(budget, options)?;
         let plan_with = |drafters| Plan::new(&Demands { drafters, ..self.demands.clone() }, budget, options);
         plan_with(Needs::default())?;
-        let roster = Roster::find(options, &self.source, &self.demands.shape, |needs| plan_with(needs).map(drop))?;
-        self.demands.drafters = roster.needs();
+        let drafter_set =
+            DrafterSet::find(options, &self.source, &self.demands.shape, |needs| plan_with(needs).map(drop))?;
+        self.demands.drafters = drafter_set.needs();
         let plain = Plan::new(&self.demands, budget, options)?;
         let is_short = plain.trunk.streamed > 0
             || options.expert_cache.is_none() && plain.expert_cache.total() < plain.all_experts;
@@ -98,6 +99,6 @@ impl Survey {
             self.blueprint.weights.pack();
             self.demands.footprint = self.blueprint.weights.footprint.clone();
         }
-        Ok((Plan::new(&self.demands, budget, options)?, roster))
+        Ok((Plan::new(&self.demands, budget, options)?, drafter_set))
     }
 }

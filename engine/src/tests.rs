@@ -5,7 +5,7 @@ use std::cell::Cell;
 use deltafin_drafters::{Ask, Draft, DraftError, Drafter};
 use deltafin_text::{Grammar, Prompt};
 
-use crate::drafting::{Drafting, Seat};
+use crate::drafting::{Drafting, Slot};
 use crate::*;
 
 const PROMPT: &[u8] = b"The loop keeps what is right.";
@@ -44,8 +44,8 @@ fn generate(engine: &mut Engine, max_new: usize, patience: usize) -> Outcome {
     engine.generate(&request(engine, max_new), &mut Patience(patience.into())).unwrap()
 }
 
-fn seat(engine: &mut Engine, drafter: impl Drafter + 'static, width: usize) {
-    engine.drafting = Drafting::new(vec![Seat::new("test".into(), Box::new(drafter), false)], 0, Some(width));
+fn slot(engine: &mut Engine, drafter: impl Drafter + 'static, width: usize) {
+    engine.drafting = Drafting::new(vec![Slot::new("test".into(), Box::new(drafter), false)], 0, Some(width));
 }
 
 /// Knows the reply, and gets draft `wrong` of every round wrong.
@@ -71,7 +71,7 @@ fn a_drafter_that_is_wrong_at_each_position_in_turn_changes_no_bit() {
     assert_eq!((plain.ids.len(), plain.stats.decode.passes), (41, 40));
     for width in [1, 2, 3, 7, 20] {
         for wrong in 0..=width {
-            seat(&mut engine, Spoiled { reply: plain.ids.clone(), wrong }, width);
+            slot(&mut engine, Spoiled { reply: plain.ids.clone(), wrong }, width);
             let drafted = generate(&mut engine, 41, usize::MAX);
             assert_eq!(drafted.logits_digest, plain.logits_digest, "width {width}, wrong at {wrong}");
             assert_eq!((&drafted.ids, &drafted.logprobs), (&plain.ids, &plain.logprobs));
@@ -108,7 +108,7 @@ fn a_drafter_that_fails_or_panics_is_dropped_and_the_request_goes_on() {
     let mut engine = tiny(DrafterChoice::Off);
     let plain = generate(&mut engine, 12, usize::MAX);
     for panics in [false, true] {
-        seat(&mut engine, Failing(panics), 2);
+        slot(&mut engine, Failing(panics), 2);
         for asked in [3, 0] {
             let outcome = generate(&mut engine, 12, usize::MAX);
             assert_eq!((&outcome.logits_digest, outcome.stats.drafters[0].asked), (&plain.logits_digest, asked));

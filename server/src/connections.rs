@@ -23,13 +23,13 @@ const REFUSED_PATIENCE: Duration = Duration::from_secs(2);
 const LONGEST_STALL: Duration = Duration::from_secs(600);
 
 /// So many connections, and how they are served.
-struct Door {
+struct Listener {
     places: Arc<Semaphore>,
     http: http1::Builder,
     router: Router,
 }
 
-impl Door {
+impl Listener {
     fn new(places: usize, patience: Duration, keeps_alive: bool, router: Router) -> Self {
         let mut http = http1::Builder::new();
         http.timer(TokioTimer::new())
@@ -42,14 +42,14 @@ impl Door {
 
 /// Returns once the server is stopping and every connection has ended.
 pub async fn serve(listener: TcpListener, app: Arc<App>) {
-    let doors = [
-        Door::new(
+    let listeners = [
+        Listener::new(
             app.settings.max_connections,
             app.settings.timings.request_patience,
             true,
             routes::router(app.clone()),
         ),
-        Door::new(MOST_REFUSED, REFUSED_PATIENCE, false, routes::when_full(app.clone())),
+        Listener::new(MOST_REFUSED, REFUSED_PATIENCE, false, routes::when_full(app.clone())),
     ];
     let (open, mut stopping, mut sweep) =
         (GracefulShutdown::new(), app.stopping.clone(), tokio::time::interval(Duration::from_secs(1)));
@@ -69,11 +69,12 @@ pub async fn serve(listener: TcpListener, app: Arc<App>) {
             continue;
         };
         tune(&socket).ok();
-        if let Some((place, door)) =
-            doors.iter().find_map(|door| Some((door.places.clone().try_acquire_owned().ok()?, door)))
+        if let Some((place, listener)) =
+            listeners.iter().find_map(|listener| Some((listener.places.clone().try_acquire_owned().ok()?, listener)))
         {
-            let connection = open
-                .watch(door.http.serve_connection(TokioIo::new(socket), TowerToHyperService::new(door.router.clone())));
+            let connection = open.watch(
+                listener.http.serve_connection(TokioIo::new(socket), TowerToHyperService::new(listener.router.clone())),
+            );
             tokio::spawn(async move { drop((connection.await, place)) });
         }
     }

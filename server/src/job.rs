@@ -10,7 +10,7 @@ use tokio::sync::{mpsc, watch};
 
 use crate::app::App;
 use crate::error::ApiError;
-use crate::monitor::Visit;
+use crate::monitor::RequestLog;
 
 /// What the current choice did next.
 pub enum Step {
@@ -32,7 +32,7 @@ pub struct Job {
     updates: mpsc::UnboundedReceiver<Update>,
     stopping: watch::Receiver<bool>,
     usage: Usage,
-    visit: Arc<Visit>,
+    log: Arc<RequestLog>,
 }
 
 #[derive(Default)]
@@ -51,26 +51,25 @@ enum Update {
 }
 
 impl Job {
-    pub fn submit(app: &App, requests: Vec<Admitted>, id: &str, visit: Arc<Visit>) -> Result<Self, ApiError> {
+    pub fn submit(app: &App, requests: Vec<Admitted>, id: &str, log: Arc<RequestLog>) -> Result<Self, ApiError> {
         let (choices, prompt) =
             (requests.len(), requests.iter().map(|admitted| admitted.request().prompt.ids.len()).sum());
         // Unbounded, so that a client that stops reading never stalls the model. The limits on tokens bound it.
         let (sender, updates) = mpsc::unbounded_channel();
-        visit.admit(id, prompt);
-        let Ok(submitted) =
-            app.queue.submit(requests, Box::new(Relay { sender, visit: visit.clone(), drafted: false }))
+        log.admit(id, prompt);
+        let Ok(submitted) = app.queue.submit(requests, Box::new(Relay { sender, log: log.clone(), drafted: false }))
         else {
-            visit.turn_away();
+            log.turn_away();
             return Err(queue_full(app.settings.queue));
         };
         if submitted == Submitted::Recalled {
-            visit.recall();
+            log.recall();
         }
         Ok(Self {
             choices,
             submitted,
             updates,
-            visit,
+            log,
             stopping: app.stopping.clone(),
             usage: Usage { prompt, ..Usage::default() },
         })
@@ -82,15 +81,15 @@ impl Job {
             biased;
             _ = self.stopping.wait_for(|&stop| stop) => {
                 let error = ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the server is shutting down");
-                return Err(failed(&self.visit, error, "shutting_down"));
+                return Err(failed(&self.log, error, "shutting_down"));
             }
             update = self.updates.recv() => update.ok_or_else(|| ApiError::internal("the model has stopped"))?,
         };
         match update {
             Update::Step(step) => Ok(step),
             Update::Finished(result) => {
-                let outcome = result
-                    .map_err(|error| failed(&self.visit, ApiError::internal(error.to_string()), "model_error"))?;
+                let outcome =
+                    result.map_err(|error| failed(&self.log, ApiError::internal(error.to_string()), "model_error"))?;
                 self.account(&outcome);
                 Ok(Step::Finished(outcome.finish))
             }
@@ -123,8 +122,8 @@ impl Job {
     }
 }
 
-fn failed(visit: &Visit, error: ApiError, code: &'static str) -> ApiError {
-    visit.fail(code);
+fn failed(log: &RequestLog, error: ApiError, code: &'static str) -> ApiError {
+    log.fail(code);
     error.with_code(code)
 }
 
@@ -137,13 +136,13 @@ fn queue_full(places: usize) -> ApiError {
 /// The model thread's end. A send fails only once the client has left, which `cancelled` reports.
 struct Relay {
     sender: mpsc::UnboundedSender<Update>,
-    visit: Arc<Visit>,
+    log: Arc<RequestLog>,
     drafted: bool,
 }
 
 impl Listener for Relay {
     fn event(&mut self, event: Event) {
-        self.visit.hear(&event);
+        self.log.hear(&event);
         let step = match event {
             Event::Token(token) => return self.drafted = token.drafted,
             Event::Delta(delta) => Step::Delta(delta, self.drafted),
@@ -161,7 +160,7 @@ impl Listener for Relay {
 
 impl Client for Relay {
     fn finished(&mut self, result: Result<Outcome, EngineError>) {
-        self.visit.finish(&result);
+        self.log.finish(&result);
         self.sender.send(Update::Finished(Box::new(result))).ok();
     }
 }

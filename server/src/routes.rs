@@ -11,15 +11,14 @@ use deltafin_openapi::excerpt;
 use crate::app::App;
 use crate::error::ApiError;
 use crate::intake::{receive, refuse};
-use crate::monitor::{self, Visit};
+use crate::monitor::{self, RequestLog};
 use crate::request::{self, Endpoint, tokens};
 use crate::response::Pending;
 use crate::{access, info, page};
 
 /// A request meets the layers from the last to the first.
 pub fn router(app: Arc<App>) -> Router {
-    let generating =
-        |endpoint| post(move |State(app), Extension(visit), request| generate(app, endpoint, visit, request));
+    let generating = |endpoint| post(move |State(app), Extension(log), request| generate(app, endpoint, log, request));
     let openai = Router::new()
         .route("/chat/completions", generating(Endpoint::Chat))
         .route("/completions", generating(Endpoint::Completions))
@@ -67,10 +66,10 @@ fn outermost(router: Router<Arc<App>>, app: Arc<App>) -> Router {
 async fn generate(
     app: Arc<App>,
     endpoint: Endpoint,
-    visit: Arc<Visit>,
+    log: Arc<RequestLog>,
     request: Request,
 ) -> Result<Response, ApiError> {
-    let submit = move |app: &App, bytes: &[u8]| Pending::submit(app, request::prepare(app, endpoint, bytes)?, visit);
+    let submit = move |app: &App, bytes: &[u8]| Pending::submit(app, request::prepare(app, endpoint, bytes)?, log);
     with_body(app, request, submit).await?.respond().await
 }
 

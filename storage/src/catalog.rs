@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use deltafin_kernels::{Bytes, Format, Matrix};
 
-use crate::ledger::{self, Sums};
+use crate::checksums::{self, Sums};
 use crate::{Repo, Result, StorageError, Store, files, legacy};
 
 /// Bytes of a published shard.
@@ -183,21 +183,21 @@ pub struct Catalog {
 
 /// The drives' loose files and checksums, by name.
 #[derive(Default)]
-pub struct Shelves {
+pub struct LooseFiles {
     loose: HashMap<String, Copies>,
     sums: Sums,
 }
 
-impl Shelves {
+impl LooseFiles {
     pub fn list(store: &Store) -> Result<Self> {
-        let mut shelves = Self::default();
+        let mut loose_files = Self::default();
         for (index, drive) in store.drives.iter().enumerate() {
-            ledger::load(&drive.path, &store.config, &mut shelves.sums)?;
+            checksums::load(&drive.path, &store.config, &mut loose_files.sums)?;
             let mut skipped = 0;
             let experts = files::names(&drive.experts).filter(|name| name.starts_with(['L', '.']));
             for name in experts.chain(files::names(&drive.tensors)) {
                 skipped += usize::from(name.ends_with(".part") || name.ends_with(".npz"));
-                *shelves.loose.entry(name).or_default() |= loose_copy(index);
+                *loose_files.loose.entry(name).or_default() |= loose_copy(index);
             }
             if skipped > 0 {
                 tracing::warn!(
@@ -206,7 +206,7 @@ impl Shelves {
                 );
             }
         }
-        Ok(shelves)
+        Ok(loose_files)
     }
 
     pub fn piece(&mut self, name: String, kind: Kind, spans: Box<[Span]>) -> Piece {
@@ -318,7 +318,7 @@ impl Catalog {
         write: impl FnOnce(&std::path::Path) -> Result<Box<[u32]>>,
     ) -> Result<()> {
         let (sums, piece) = (write(&self.loose_path(piece, drive))?, &self.pieces[piece]);
-        ledger::append(&self.store.drives[drive].path, [(&*piece.name, &**piece.sums.get_or_init(|| sums))])?;
+        checksums::append(&self.store.drives[drive].path, [(&*piece.name, &**piece.sums.get_or_init(|| sums))])?;
         piece.loose.fetch_or(loose_copy(drive), Relaxed);
         piece.failed.fetch_and(!loose_copy(drive), Relaxed);
         Ok(())

@@ -20,7 +20,7 @@ const FORK_DRIVES: [&str; 3] = ["K3_EXPERT_HOT_DIR", "K3_EXPERT_DIR_C", "K3_EXPE
 const OTHER_VARIABLES: [&str; 4] = ["K3_SPLIT_ETA_GBPS", "K3_STORAGE_HOMES", "K3_HF_HOST", "K3_HF_PATH"];
 
 /// The folders of experts and of tensors, if this one is laid out the earlier way.
-pub fn shelves(folder: &Path) -> Option<(PathBuf, PathBuf)> {
+pub fn loose_folders(folder: &Path) -> Option<(PathBuf, PathBuf)> {
     let (experts, tensors) = (folder.join("k3-experts"), folder.join("k3-resident/tensors"));
     (experts.is_dir() || tensors.is_dir()).then_some((experts, tensors))
 }

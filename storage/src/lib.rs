@@ -6,6 +6,7 @@
 
 mod catalog;
 mod checkpoint;
+mod checksums;
 mod config;
 mod error;
 mod experts;
@@ -14,7 +15,6 @@ mod footprint;
 mod header;
 mod hub;
 mod inspect;
-mod ledger;
 mod legacy;
 mod manifest;
 mod place;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use deltafin_kernels::{Device, Format};
 
-use crate::catalog::{ExpertLayer, Kind, Piece, Shelves, Span, Stored};
+use crate::catalog::{ExpertLayer, Kind, LooseFiles, Piece, Span, Stored};
 use crate::checkpoint::Checkpoint;
 use crate::read::{Readers, slab_len};
 use crate::trunk::{Member, ROW_CACHE_BYTES, int8};
@@ -38,7 +38,7 @@ pub struct Manifest {
     /// Without one, every tensor is taken to be there, one after another.
     source: Option<(Store, Checkpoint)>,
     imagined: u64,
-    shelves: Shelves,
+    loose_files: LooseFiles,
     pieces: Vec<Piece>,
     groups: Vec<Vec<Member>>,
     layers: Vec<ExpertLayer>,
@@ -48,7 +48,7 @@ impl Manifest {
     pub fn open(store: &Store) -> Result<Self> {
         Ok(Self {
             source: Some((store.clone(), Checkpoint::open(store)?)),
-            shelves: Shelves::list(store)?,
+            loose_files: LooseFiles::list(store)?,
             ..Self::default()
         })
     }
@@ -61,7 +61,7 @@ impl Manifest {
         let is_plain = |(name, _): &(&str, Span)| crate::hub::is_plain(name);
         manifest.pieces = spans
             .filter(is_plain)
-            .map(|(name, span)| manifest.shelves.piece(name.into(), Kind::Tensor, [span].into()))
+            .map(|(name, span)| manifest.loose_files.piece(name.into(), Kind::Tensor, [span].into()))
             .collect();
         manifest.complete(|_| false, false)
     }
@@ -108,7 +108,7 @@ impl Manifest {
             packs: false,
             original: None,
         };
-        self.pieces.push(self.shelves.piece(name.into(), kind(span.len, format.bytes(cols) as u64), [span].into()));
+        self.pieces.push(self.loose_files.piece(name.into(), kind(span.len, format.bytes(cols) as u64), [span].into()));
         if self.groups.is_empty() {
             self.start_group();
         }
@@ -201,7 +201,7 @@ impl Manifest {
             adjoins
         });
         let kind = Kind::Expert { layer: self.layers.len(), expert };
-        self.pieces.push(self.shelves.piece(format!("L{}-E{expert}.bin", shape.layer), kind, spans.into()));
+        self.pieces.push(self.loose_files.piece(format!("L{}-E{expert}.bin", shape.layer), kind, spans.into()));
         if self.pieces.len() > MAX_PIECES { Err(too_large()) } else { Ok(()) }
     }
 
@@ -224,9 +224,9 @@ impl Manifest {
 
     /// Ends the declarations: every tensor whose name `is_weight` must have been declared, and all must be somewhere.
     pub fn complete(self, is_weight: impl Fn(&str) -> bool, int8: bool) -> Result<Weights> {
-        let Self { source, mut shelves, mut pieces, mut groups, layers, .. } = self;
+        let Self { source, mut loose_files, mut pieces, mut groups, layers, .. } = self;
         let Some((store, mut checkpoint)) = source else {
-            pieces.extend(int8::derive(int8, &mut groups, &pieces, &mut shelves, [0; 32]));
+            pieces.extend(int8::derive(int8, &mut groups, &pieces, &mut loose_files, [0; 32]));
             return Ok(Weights {
                 footprint: footprint(&pieces, &groups, &layers),
                 catalog: None,
@@ -237,7 +237,7 @@ impl Manifest {
         checkpoint.refuse_undeclared(is_weight)?;
         let mut catalog = Catalog::new(store, std::mem::take(&mut checkpoint.shards), pieces, layers)?;
         let identity = catalog.identity();
-        catalog.pieces.extend(int8::derive(int8, &mut groups, &catalog.pieces, &mut shelves, identity));
+        catalog.pieces.extend(int8::derive(int8, &mut groups, &catalog.pieces, &mut loose_files, identity));
         Ok(Weights {
             footprint: footprint(&catalog.pieces, &groups, &catalog.layers),
             catalog: Some(Arc::new(catalog)),

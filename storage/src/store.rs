@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::records::{Install, Record, Remembered};
-use crate::{Config, Result, StorageError, ledger, legacy};
+use crate::{Config, Result, StorageError, checksums, legacy};
 
 /// Each has two bits of a `u32` of copies.
 pub const MAX_DRIVES: usize = 16;
@@ -22,8 +22,8 @@ pub struct Drive {
 
 impl Drive {
     pub fn new(path: PathBuf) -> Self {
-        let (experts, tensors) = legacy::shelves(&path).unwrap_or_else(|| (path.clone(), path.join("tensors")));
-        Self { is_ours: ledger::path(&path).exists(), path, experts, tensors, speed: None }
+        let (experts, tensors) = legacy::loose_folders(&path).unwrap_or_else(|| (path.clone(), path.join("tensors")));
+        Self { is_ours: checksums::path(&path).exists(), path, experts, tensors, speed: None }
     }
 }
 
@@ -145,7 +145,7 @@ impl Store {
         let own = self
             .own
             .ok_or_else(|| StorageError::Refused("there is no model root to write to: give --model-root".into()))?;
-        ledger::claim(&self.drives[own].path, &self.config).map(|()| own)
+        checksums::claim(&self.drives[own].path, &self.config).map(|()| own)
     }
 
     /// Adds drives to those that are opened with the model.

@@ -46,8 +46,8 @@ fn request(number: u64) -> (&'static str, Value) {
     (path, with(&body, limit))
 }
 
-/// How one visit ended, and the answer if it finished. An `Err` is a broken connection.
-fn visit(
+/// How one attempt ended, and the answer if it finished. An `Err` is a broken connection.
+fn attempt(
     http: &Http,
     number: u64,
     random: &mut Rng,
@@ -146,7 +146,7 @@ fn soak_every_finished_answer_is_its_cold_run_and_nothing_grows() {
         let mut random = Rng::with_seed(seed);
         while let (born, Some(address)) = { *life.read().unwrap() } {
             let number = random.u64(..REQUESTS);
-            let (end, answer) = visit(&Http::new(address), number, &mut random).unwrap_or_else(|error| {
+            let (end, answer) = attempt(&Http::new(address), number, &mut random).unwrap_or_else(|error| {
                 assert_ne!(life.read().unwrap().0, born, "{error}");
                 ("cut off", None)
             });

@@ -20,7 +20,7 @@ const BLOCK: usize = 7;
 /// Taps wait to be projected together, so that rounds which don't ask DSpark hardly pay for it.
 const WAITING_ROWS: usize = 64;
 
-struct Weights {
+struct DSparkWeights {
     context_projection: Weight,
     context_norm: Weight,
     layers: Vec<Layer>,
@@ -34,7 +34,7 @@ struct Weights {
 /// A DSpark that fits its model, and whose weights are still on disk.
 pub struct DSparkBlueprint {
     dims: Dims,
-    weights: Weights,
+    weights: DSparkWeights,
     stored: deltafin_storage::Weights,
     identity: u64,
 }
@@ -46,7 +46,7 @@ impl DSparkBlueprint {
         let Dims { hidden, vocab, markov_rank, .. } = dims;
         let mut manifest = Manifest::open(&store)?;
         let mut root = Module::root(&mut manifest);
-        let weights = Weights {
+        let weights = DSparkWeights {
             context_projection: root.linear("context_proj", hidden, dims.taps.len() * hidden)?,
             context_norm: root.norm("context_norm", hidden)?,
             norm: root.norm("final_norm", hidden)?,
@@ -90,7 +90,7 @@ pub struct Proposal {
 
 pub struct DSpark {
     dims: Dims,
-    weights: Weights,
+    weights: DSparkWeights,
     trunk: Trunk,
     identity: u64,
     /// The joined taps of the positions that follow the sequence's drafter rows.

@@ -1,7 +1,7 @@
 //! From rows of logits to tokens and text, and when to stop.
 
-mod choice;
 mod delivery;
+mod sampler;
 
 use std::ops::ControlFlow;
 
@@ -9,8 +9,8 @@ use deltafin_text::{Codec, Ending};
 
 use crate::memo::Transcript;
 use crate::{EngineError, Event, Finish, Listener, Outcome, Request, Result, Scored, Stats, Token};
-use choice::{Chooser, score};
 use delivery::Delivery;
+use sampler::{Sampler, score};
 
 pub struct Output<'a> {
     pub listener: &'a mut dyn Listener,
@@ -19,7 +19,7 @@ pub struct Output<'a> {
     history: Vec<u32>,
     transcript: Transcript,
     stop_tokens: &'a [u32],
-    chooser: Chooser<'a>,
+    sampler: Sampler<'a>,
     delivery: Delivery<'a>,
     digest: blake3::Hasher,
     /// Where in the history the answer starts, once any reasoning is over.
@@ -44,7 +44,7 @@ impl<'a> Output<'a> {
             history: request.prompt.ids.clone(),
             transcript: Transcript { prompt, ..Transcript::default() },
             stop_tokens: if request.ignore_eos { &[] } else { codec.stop_tokens() },
-            chooser: Chooser::new(request),
+            sampler: Sampler::new(request),
             answer_start: delivery.in_answer().then_some(request.prompt.ids.len()),
             delivery,
             digest: blake3::Hasher::new(),
@@ -84,12 +84,12 @@ impl<'a> Output<'a> {
 
     /// Tokens that are certain to come next.
     pub fn forced(&self) -> &[u32] {
-        self.chooser.forced()
+        self.sampler.forced()
     }
 
     /// How many of these drafts could be right and need a row. A stop token needs none: the row before yields it.
     pub fn possible(&self, drafts: &[u32]) -> usize {
-        self.chooser.possible(&drafts[..drafts.iter().take_while(|id| !self.stop_tokens.contains(id)).count()])
+        self.sampler.possible(&drafts[..drafts.iter().take_while(|id| !self.stop_tokens.contains(id)).count()])
     }
 
     /// Takes the logits of the [first row needed](Self::first_row_needed) of the prompt.
@@ -106,7 +106,7 @@ impl<'a> Output<'a> {
 
     /// Emits the model's choice, and says whether it is the one that was drafted for this position.
     pub fn choose(&mut self, logits: &[f32], draft: Option<u32>) -> Result<bool> {
-        let id = self.chooser.choose(logits)?.ok_or(EngineError::NotANumber { position: self.history.len() })?;
+        let id = self.sampler.choose(logits)?.ok_or(EngineError::NotANumber { position: self.history.len() })?;
         self.digest.update(bytemuck::cast_slice(logits));
         self.emit(score(logits, id, self.request.top_logprobs), draft == Some(id))?;
         Ok(draft == Some(id))
@@ -116,11 +116,11 @@ impl<'a> Output<'a> {
         let (id, logprob) = (token.id, token.logprob.unwrap_or_default());
         self.delivery.echo_once(&self.transcript.prompt, self.listener);
         self.history.push(id);
-        self.chooser.push(id)?;
+        self.sampler.push(id)?;
         self.listener.event(Event::Token(Token { id, logprob, drafted }));
         self.delivery.push(&token, self.listener);
         self.transcript.reply.push(token);
-        self.transcript.ended = self.stop_tokens.contains(&id) || self.chooser.is_over() || self.delivery.is_over();
+        self.transcript.ended = self.stop_tokens.contains(&id) || self.sampler.is_over() || self.delivery.is_over();
         self.answer_start = self.answer_start.or(self.delivery.in_answer().then_some(self.history.len()));
         Ok(())
     }

@@ -19,17 +19,17 @@ const SMALLEST_PIECE: usize = 16_384;
 const WORKER_PATIENCE: Duration = Duration::from_micros(300);
 const CALLER_PATIENCE: Duration = Duration::from_micros(100);
 
-struct Job<'a> {
+struct ParallelTask<'a> {
     units: usize,
     work: &'a (dyn Fn(Range<usize>) + Sync),
     caller: Thread,
 }
 
 #[derive(Default)]
-struct Board {
+struct WorkQueue {
     threads: usize,
-    /// Points at a `Job` for as long as `unfinished` is above zero.
-    job: AtomicPtr<()>,
+    /// Points at a `ParallelTask` for as long as `unfinished` is above zero.
+    task: AtomicPtr<()>,
     smallest_claim: AtomicUsize,
     unclaimed: AtomicUsize,
     unfinished: AtomicUsize,
@@ -37,8 +37,8 @@ struct Board {
     closing: AtomicBool,
 }
 
-impl Board {
-    /// Claims shrink as the job runs out: long runs stream well from memory, and short ones end together.
+impl WorkQueue {
+    /// Claims shrink as the task runs out: long runs stream well from memory, and short ones end together.
     fn claim(&self) -> Option<(usize, usize)> {
         let mut size = 0;
         let take = |left: usize| {
@@ -50,14 +50,14 @@ impl Board {
 
     fn work_while_any(&self) {
         while let Some((left, size)) = self.claim() {
-            // SAFETY: the claim is part of `unfinished` until the subtraction below, and `Pool::run` keeps the job
+            // SAFETY: the claim is part of `unfinished` until the subtraction below, and `Pool::run` keeps the task
             // alive until that count is zero.
-            let job = unsafe { &*self.job.load(Acquire).cast::<Job>() };
-            let first = job.units - left;
-            if catch_unwind(AssertUnwindSafe(|| (job.work)(first..first + size))).is_err() {
+            let task = unsafe { &*self.task.load(Acquire).cast::<ParallelTask>() };
+            let first = task.units - left;
+            if catch_unwind(AssertUnwindSafe(|| (task.work)(first..first + size))).is_err() {
                 self.panicked.store(true, Relaxed);
             }
-            let caller = job.caller.clone();
+            let caller = task.caller.clone();
             if self.unfinished.fetch_sub(size, SeqCst) == size {
                 caller.unpark();
             }
@@ -88,24 +88,24 @@ fn wait_until(ready: impl Fn() -> bool, patience: Duration, between_spins: fn())
 }
 
 pub struct Pool {
-    board: Arc<Board>,
+    queue: Arc<WorkQueue>,
     workers: Vec<JoinHandle<()>>,
     turn: Mutex<()>,
 }
 
 impl Pool {
     pub fn new(threads: usize) -> std::io::Result<Self> {
-        let board = Arc::new(Board { threads, ..Board::default() });
-        let mut pool = Self { board, workers: Vec::new(), turn: Mutex::new(()) };
+        let queue = Arc::new(WorkQueue { threads, ..WorkQueue::default() });
+        let mut pool = Self { queue, workers: Vec::new(), turn: Mutex::new(()) };
         for _ in 1..threads {
-            let board = pool.board.clone();
-            pool.workers.push(thread::Builder::new().name("compute".into()).spawn(move || board.serve())?);
+            let queue = pool.queue.clone();
+            pool.workers.push(thread::Builder::new().name("compute".into()).spawn(move || queue.serve())?);
         }
         Ok(pool)
     }
 
     pub fn threads(&self) -> usize {
-        self.board.threads
+        self.queue.threads
     }
 
     /// Calls `work` on ranges that cover `0..units` once. A unit costs about `cost` multiply-adds.
@@ -115,17 +115,17 @@ impl Pool {
             return work(0..units);
         }
         let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
-        let (board, job) = (&self.board, Job { units, work: &work, caller: thread::current() });
-        board.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
-        board.smallest_claim.store(smallest_claim, Relaxed);
-        board.unfinished.store(units, Relaxed);
-        board.unclaimed.store(units, SeqCst);
+        let (queue, task) = (&self.queue, ParallelTask { units, work: &work, caller: thread::current() });
+        queue.task.store(std::ptr::from_ref(&task).cast_mut().cast(), Relaxed);
+        queue.smallest_claim.store(smallest_claim, Relaxed);
+        queue.unfinished.store(units, Relaxed);
+        queue.unclaimed.store(units, SeqCst);
         for worker in self.workers.iter().take(units / smallest_claim - 1) {
             worker.thread().unpark();
         }
-        board.work_while_any();
-        wait_until(|| board.unfinished.load(SeqCst) == 0, CALLER_PATIENCE, || {});
-        assert!(!board.panicked.swap(false, Relaxed), "a compute thread panicked");
+        queue.work_while_any();
+        wait_until(|| queue.unfinished.load(SeqCst) == 0, CALLER_PATIENCE, || {});
+        assert!(!queue.panicked.swap(false, Relaxed), "a compute thread panicked");
     }
 
     /// Calls `work` with the index and the values of each piece of `width` values.
@@ -149,7 +149,7 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.board.closing.store(true, SeqCst);
+        self.queue.closing.store(true, SeqCst);
         for worker in self.workers.drain(..) {
             worker.thread().unpark();
             // Workers catch their panics, so there is nothing to report.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use super::driver::Stream;
-use super::weights::Weights;
+use super::weights::MatrixArgs;
 use super::{Cuda, Result, address};
 use crate::{Attention, Buffer, Kda, KdaInputs, KdaState, LatentHeads, Matrix, PAGE_ROWS};
 
@@ -95,7 +95,7 @@ impl Cuda {
             self.for_each(
                 "absorb_keys",
                 out.rows() * out.width(),
-                &[&address(&out), &Weights::of(&matrix[0]), &sizes(heads, expansion), &address(queries)],
+                &[&address(&out), &MatrixArgs::of(&matrix[0]), &sizes(heads, expansion), &address(queries)],
             )
         }
         .map(|()| out)
@@ -109,7 +109,7 @@ impl Cuda {
             self.for_each(
                 "expand_values",
                 16 * out.rows() * out.width(),
-                &[&address(&out), &Weights::of(&matrix[0]), &sizes(heads, expansion), &address(latents)],
+                &[&address(&out), &MatrixArgs::of(&matrix[0]), &sizes(heads, expansion), &address(latents)],
             )
         }
         .map(|()| out)

@@ -112,7 +112,7 @@ pub enum Stream {
     Uploads,
 }
 
-pub struct Card {
+pub struct Context {
     pub gpu: Gpu,
     streams: [Handle<sys::CUstream>; 2],
     pool: Handle<sys::CUmemoryPool>,
@@ -124,7 +124,7 @@ pub struct Card {
 
 /// It is freed in the compute stream's order, so it may be dropped as soon as its last kernel has been launched.
 pub struct Memory {
-    card: Arc<Card>,
+    card: Arc<Context>,
     pub address: u64,
     pub bytes: usize,
 }
@@ -136,7 +136,7 @@ pub trait Argument {}
 
 impl<T: Pod> Argument for T {}
 
-impl Card {
+impl Context {
     /// # Safety
     /// `code` must be what [`compile`](super::compile) gave.
     pub unsafe fn open(gpu: Gpu, code: &[u8], budget: u64) -> Result<Arc<Self>> {
@@ -328,7 +328,7 @@ impl Card {
 }
 
 pub struct Pinned<T> {
-    card: Arc<Card>,
+    card: Arc<Context>,
     first: Handle<*mut c_void>,
     owner: T,
 }
@@ -376,7 +376,7 @@ impl Drop for Memory {
     }
 }
 
-impl Drop for Card {
+impl Drop for Context {
     fn drop(&mut self) {
         self.finish().ok();
         // SAFETY: no memory is left, and no kernel is running.

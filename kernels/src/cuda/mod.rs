@@ -17,7 +17,7 @@ use crate::{Buffer, Cpu, DeviceError};
 pub use compile::{Shelf, compile};
 pub use driver::Gpu;
 pub(crate) use driver::Memory;
-use driver::{Argument, Card, Stream};
+use driver::{Argument, Context, Stream};
 pub use weights::Rates;
 
 type Result<T> = std::result::Result<T, DeviceError>;
@@ -32,7 +32,7 @@ pub fn scratch_bytes(weights: u64, largest: u64) -> u64 {
 }
 
 pub struct Cuda {
-    card: Arc<Card>,
+    card: Arc<Context>,
     /// For weights that aren't worth uploading.
     cpu: Cpu,
     uploads: Mutex<weights::Uploads>,
@@ -54,7 +54,7 @@ impl Cuda {
     pub fn open(gpu: &Gpu, shelf: Option<Shelf>, budget: u64, cpu: Cpu) -> Result<Self> {
         // SAFETY: the code was just compiled, or was kept under the hash of its source.
         let card =
-            compile::with_kernels(gpu.capability, shelf, |code| unsafe { Card::open(gpu.clone(), code, budget) })?;
+            compile::with_kernels(gpu.capability, shelf, |code| unsafe { Context::open(gpu.clone(), code, budget) })?;
         Ok(Self { card, cpu, uploads: Mutex::default(), rates: OnceLock::new() })
     }
 
@@ -113,7 +113,7 @@ impl Cuda {
     /// Launches a kernel with `count` threads, whose first argument is that count.
     ///
     /// # Safety
-    /// As for [`Card::launch`].
+    /// As for [`Context::launch`].
     unsafe fn for_each(&self, kernel: &str, count: usize, arguments: &[&dyn Argument]) -> Result<()> {
         // SAFETY: the caller's duty.
         unsafe {

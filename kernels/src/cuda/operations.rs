@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use memmap2::MmapRaw;
 
-use super::weights::{UPLOAD_AHEAD_BYTES, Weights};
+use super::weights::{MatrixArgs, UPLOAD_AHEAD_BYTES};
 use super::{Cuda, Result, address, memory};
 use crate::{
     Activation, Attention, Buffer, Device, ExpertRows, Kda, KdaInputs, KdaState, LatentHeads, Matrix, Mlp, PAGE_ROWS,
@@ -96,7 +96,7 @@ impl Device for Cuda {
         assert!(ids.iter().all(|&id| (id as usize) < table.rows()));
         let (rows, list) = (self.blank(ids.len(), table.cols())?, self.list(ids)?);
         // SAFETY: the ids were checked.
-        unsafe { self.for_each("embed", len(&rows), &[&address(&rows), &Weights::of(table), &list.address]) }
+        unsafe { self.for_each("embed", len(&rows), &[&address(&rows), &MatrixArgs::of(table), &list.address]) }
             .map(|()| rows)
     }
 

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::driver::Stream;
-use super::weights::Weights;
+use super::weights::MatrixArgs;
 use super::{Cuda, Result, address};
 use crate::{Activation, Buffer, Device, ExpertRows, Matrix, Mlp};
 
@@ -19,8 +19,8 @@ const TOKEN_BLOCK: usize = 1024;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Job {
-    w: Weights,
+struct ProductArgs {
+    w: MatrixArgs,
     x: u64,
     out: u64,
     choices: u64,
@@ -30,10 +30,10 @@ struct Job {
     out_width: u32,
 }
 
-impl Job {
+impl ProductArgs {
     fn new(matrix: &Matrix, x: u64, out: u64, tokens: usize) -> Self {
         Self {
-            w: Weights::of(matrix),
+            w: MatrixArgs::of(matrix),
             x,
             out,
             choices: 0,
@@ -56,14 +56,14 @@ impl Job {
 impl Cuda {
     /// # Safety
     /// Each job's inputs, choices and outputs must lie in live memory.
-    unsafe fn multiply(&self, mut jobs: Vec<Job>) -> Result<()> {
+    unsafe fn multiply(&self, mut jobs: Vec<ProductArgs>) -> Result<()> {
         for job in jobs.extract_if(.., |job| job.tokens >= PANEL_TOKENS) {
             // SAFETY: the caller's duty.
             unsafe { self.multiply_panels(job) }?;
         }
-        jobs.sort_by_key(Job::few);
+        jobs.sort_by_key(ProductArgs::few);
         for some in jobs.chunk_by(|a, b| a.few() == b.few()).flat_map(|alike| alike.chunks(JOBS_A_LAUNCH)) {
-            let mut batch = [[Job::zeroed(); 16]; JOBS_A_LAUNCH / 16];
+            let mut batch = [[ProductArgs::zeroed(); 16]; JOBS_A_LAUNCH / 16];
             batch.as_flattened_mut()[..some.len()].copy_from_slice(some);
             let (rows, tokens) = some
                 .iter()
@@ -100,7 +100,7 @@ impl Cuda {
 
     /// # Safety
     /// As for `multiply`.
-    unsafe fn multiply_panels(&self, job: Job) -> Result<()> {
+    unsafe fn multiply_panels(&self, job: ProductArgs) -> Result<()> {
         let (rows, tokens, depth) =
             (job.w.rows as usize, job.tokens as usize, (job.w.cols as usize).div_ceil(16).next_multiple_of(8));
         let panel = |width: usize| self.card.allocate(64 * depth * width, Stream::Compute);
@@ -169,7 +169,7 @@ impl Cuda {
             let jobs = weights
                 .iter()
                 .zip(outputs)
-                .map(|(matrix, output)| Job::new(matrix, address(x), address(output), x.rows()));
+                .map(|(matrix, output)| ProductArgs::new(matrix, address(x), address(output), x.rows()));
             // SAFETY: the widths were checked, and each output was made for its matrix.
             unsafe { self.multiply(jobs.collect()) }?;
         }
@@ -244,12 +244,12 @@ impl Cuda {
             for (mlp, first, tokens) in batch {
                 let (choices, hidden) =
                     (list.address + 4 * first, [&gates, &ups].map(|values| address(values) + 4 * first * inner as u64));
-                inward.extend([0, 1].map(|part| Job {
+                inward.extend([0, 1].map(|part| ProductArgs {
                     choices,
                     gather: per_row,
-                    ..Job::new(&mlp[part], address(x), hidden[part], tokens)
+                    ..ProductArgs::new(&mlp[part], address(x), hidden[part], tokens)
                 }));
-                outward.push(Job { choices, scatter: 1, ..Job::new(&mlp[2], hidden[0], out, tokens) });
+                outward.push(ProductArgs { choices, scatter: 1, ..ProductArgs::new(&mlp[2], hidden[0], out, tokens) });
             }
             // SAFETY: the shapes and the choices were checked, and each token has a row of both hidden buffers.
             unsafe {

@@ -18,7 +18,7 @@ const SMALL_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Weights {
+pub struct MatrixArgs {
     values: u64,
     scales: u64,
     pub format: u32,
@@ -38,7 +38,7 @@ pub struct Rates {
     processor_operations: f64,
 }
 
-impl Weights {
+impl MatrixArgs {
     /// # Panics
     /// If the matrix is not on the card.
     pub fn of(matrix: &Matrix) -> Self {

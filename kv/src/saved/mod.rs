@@ -2,10 +2,10 @@
 
 mod contents;
 mod disk;
-mod ferry;
 mod files;
 mod keys;
 mod memory;
+mod offload;
 mod writer;
 
 use std::path::PathBuf;
@@ -15,8 +15,8 @@ use deltafin_kernels::Device;
 
 use crate::{LayerShape, Sequence};
 use disk::Disk;
-use ferry::Ferry;
 use memory::Memory;
+use offload::HostOffload;
 use writer::Writer;
 
 /// The most prefixes that one pass hands out, and that wait to be written.
@@ -33,7 +33,7 @@ pub struct Prefixes {
     disk: Option<(Arc<Disk>, Writer)>,
     in_flight: usize,
     per_pass: usize,
-    ferry: Option<Ferry>,
+    offload: Option<HostOffload>,
 }
 
 impl Prefixes {
@@ -47,13 +47,13 @@ impl Prefixes {
         let in_flight = Self::in_flight(shapes, room.memory, room.disk.is_some());
         let disk = room.disk.map(|(folder, budget)| Arc::new(Disk::new(folder, budget, identity, device, shapes)));
         let disk = disk.map(|disk| Writer::start(disk.clone(), in_flight).map(|writer| (disk, writer))).transpose()?;
-        Ok(Self { memory: Memory::new(room.memory), disk, in_flight, per_pass: in_flight, ferry: None })
+        Ok(Self { memory: Memory::new(room.memory), disk, in_flight, per_pass: in_flight, offload: None })
     }
 
     /// For sequences that run on a card, which has room for this many prefixes from one pass. `host` is the device that
     /// they were opened with.
     pub fn beside(self, card: Arc<dyn Device>, host: Arc<dyn Device>, per_pass: usize) -> Self {
-        Self { per_pass: self.per_pass.min(per_pass), ferry: Some(Ferry::new(card, host)), ..self }
+        Self { per_pass: self.per_pass.min(per_pass), offload: Some(HostOffload::new(card, host)), ..self }
     }
 
     /// Recurrent state is large, so its copies are limited: to those that memory has room for, or two for the disk.
@@ -76,9 +76,9 @@ impl Prefixes {
     /// Those saved at the `landmarks` count as used too, for other conversations and later turns will need them.
     pub fn longest(&mut self, tokens: &[u32], landmarks: &[usize], drafter: Option<u64>) -> Option<Sequence> {
         let found = self.find(tokens, landmarks, drafter)?;
-        match &mut self.ferry {
-            Some(ferry) => {
-                ferry.send_out(found).inspect_err(|cause| tracing::warn!("can't resume a prefix: {cause}")).ok()
+        match &mut self.offload {
+            Some(offload) => {
+                offload.move_to_card(found).inspect_err(|cause| tracing::warn!("can't resume a prefix: {cause}")).ok()
             }
             None => Some(found),
         }
@@ -98,8 +98,8 @@ impl Prefixes {
 
     /// The disk is written behind.
     pub fn save(&mut self, mut sequence: Sequence) {
-        if let Some(ferry) = &mut self.ferry {
-            match ferry.bring_home(sequence) {
+        if let Some(offload) = &mut self.offload {
+            match offload.move_to_host(sequence) {
                 Ok(home) => sequence = home,
                 Err(cause) => return tracing::warn!("can't save a prefix: {cause}"),
             }

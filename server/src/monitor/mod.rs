@@ -2,8 +2,8 @@
 
 mod log;
 mod metrics;
+mod request_log;
 mod status;
-mod visit;
 
 use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -14,9 +14,9 @@ use deltafin_engine::{Event, Pass, Progress};
 use log::Log;
 use metrics::Metrics;
 pub use metrics::metrics;
+use request_log::Record;
+pub use request_log::{RequestLog, track};
 pub use status::status;
-use visit::Record;
-pub use visit::{Visit, track};
 
 /// How many passes and requests are remembered.
 const RECENT: usize = 24;

@@ -19,7 +19,7 @@ pub enum Endpoint {
 }
 
 /// An accepted request.
-pub struct Order {
+pub struct ValidatedRequest {
     pub endpoint: Endpoint,
     /// One for each choice.
     pub requests: Vec<Admitted>,
@@ -40,7 +40,7 @@ pub struct Extras {
 }
 
 /// Tokenises, so it must not run on an async thread.
-pub fn prepare(app: &App, endpoint: Endpoint, bytes: &[u8]) -> Result<Order, ApiError> {
+pub fn prepare(app: &App, endpoint: Endpoint, bytes: &[u8]) -> Result<ValidatedRequest, ApiError> {
     let schema = match endpoint {
         Endpoint::Chat => &app.chat_schema,
         Endpoint::Completions => &app.completion_schema,
@@ -69,7 +69,7 @@ pub fn prepare(app: &App, endpoint: Endpoint, bytes: &[u8]) -> Result<Order, Api
     };
     let requests = requests.collect::<Result<Vec<_>, _>>()?;
     check_echo(&requests)?;
-    Ok(Order { endpoint, requests, delivery, no_effect })
+    Ok(ValidatedRequest { endpoint, requests, delivery, no_effect })
 }
 
 /// Prompts are scored far faster than tokens are written, and each score takes some hundred bytes until it is sent.

@@ -15,15 +15,15 @@ use crate::Timings;
 use crate::app::App;
 use crate::error::ApiError;
 use crate::job::Job;
-use crate::monitor::Visit;
-use crate::request::{Delivery, Order};
+use crate::monitor::RequestLog;
+use crate::request::{Delivery, ValidatedRequest};
 use scores::Scores;
 use shape::Shape;
 
 /// Tells nginx to pass bytes on as they come.
 const UNBUFFERED: (&str, &str) = ("x-accel-buffering", "no");
 
-/// An order that has its place in the queue, or its answer from the memo.
+/// A request that has its place in the queue, or its answer from the memo.
 pub struct Pending {
     job: Job,
     shape: Shape,
@@ -37,13 +37,13 @@ impl Pending {
     /// May replay a long reply, so it must not run on an async thread.
     pub fn submit(
         app: &App,
-        Order { endpoint, requests, delivery, no_effect }: Order,
-        visit: Arc<Visit>,
+        ValidatedRequest { endpoint, requests, delivery, no_effect }: ValidatedRequest,
+        log: Arc<RequestLog>,
     ) -> Result<Self, ApiError> {
         let is_scored = requests.iter().any(|admitted| admitted.request().top_logprobs.is_some());
         let shape = Shape::new(endpoint, app.model_name(), is_scored.then(|| Scores::new(app.served.codec.clone())));
         Ok(Self {
-            job: Job::submit(app, requests, &shape.id, visit)?,
+            job: Job::submit(app, requests, &shape.id, log)?,
             shape,
             delivery,
             no_effect,

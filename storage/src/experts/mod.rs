@@ -2,8 +2,8 @@
 //!
 //! Layers are visited in a cycle, so one cache shared by all of them would evict every expert just before its turn.
 
-mod flight;
-mod foresight;
+mod in_flight;
+mod predictor;
 mod residents;
 
 use std::collections::VecDeque;
@@ -13,8 +13,8 @@ use deltafin_kernels::{Device, Mlp, Routes};
 
 use crate::read::{DriveGauge, Readers, Slabs};
 use crate::{Result, Trace, Traffic, Usage};
-use flight::{Flight, Sources};
-use foresight::Foresight;
+use in_flight::{InFlightReads, Sources};
+use predictor::PrefetchPredictor;
 pub use residents::Residents;
 
 /// Room for experts between the drives and the kernels: two rows' worth of K3's.
@@ -49,7 +49,7 @@ struct Layer {
     cached: Vec<Option<Mlp>>,
     free_on_card: usize,
     residents: Residents,
-    foresight: Foresight,
+    predictor: PrefetchPredictor,
     /// Whether the cache has room for all its experts.
     is_roomy: bool,
 }
@@ -87,7 +87,7 @@ pub struct Experts {
     layers: Vec<Layer>,
     sources: Sources,
     window: usize,
-    guessed: Option<Flight>,
+    guessed: Option<InFlightReads>,
     needed: u64,
     hits: u64,
     pub usage: Usage,
@@ -105,7 +105,7 @@ impl Experts {
                 cached: vec![None; experts],
                 free_on_card: share(on_card),
                 residents: Residents::new(experts, quota),
-                foresight: Foresight::default(),
+                predictor: PrefetchPredictor::default(),
                 is_roomy: quota >= experts,
             }
         };
@@ -157,21 +157,21 @@ impl Experts {
     /// Whether to run a layer's router early, for a [`guess`](Self::guess).
     pub fn wants_a_guess(&mut self, layer: usize) -> bool {
         let layer = &mut self.layers[layer];
-        !layer.is_roomy && layer.foresight.wants_a_guess()
+        !layer.is_roomy && layer.predictor.wants_a_guess()
     }
 
     /// Lets idle drives read the experts that a layer will probably need. The hub is never asked for a guess.
     pub fn guess(&mut self, layer: usize, routes: &Routes) {
-        let (Layer { cached, foresight, .. }, catalog) = (&mut self.layers[layer], self.sources.readers.catalog());
+        let (Layer { cached, predictor, .. }, catalog) = (&mut self.layers[layer], self.sources.readers.catalog());
         let mut experts = Vec::new();
-        for expert in foresight.guess(routes).into_iter().map(|expert| expert as usize) {
+        for expert in predictor.guess(routes).into_iter().map(|expert| expert as usize) {
             let is_unread = cached[expert].is_none() && !experts.contains(&expert);
             if is_unread && experts.len() < self.window && catalog.is_local(catalog.layers[layer].pieces.start + expert)
             {
                 experts.push(expert);
             }
         }
-        self.guessed.insert(Flight::new(layer)).read(&mut self.sources, &experts, true);
+        self.guessed.insert(InFlightReads::new(layer)).read(&mut self.sources, &experts, true);
     }
 
     /// Starts reading those of a pass's experts that aren't cached or on their way, each of them once.
@@ -183,29 +183,32 @@ impl Experts {
     }
 
     fn start(&mut self, layer: usize, routes: &Routes) -> Fetch<'_> {
-        let Layer { cached, free_on_card, residents, foresight, .. } = &mut self.layers[layer];
+        let Layer { cached, free_on_card, residents, predictor, .. } = &mut self.layers[layer];
         let mut needed = vec![false; cached.len()];
         routes.experts.iter().for_each(|&expert| needed[expert as usize] = true);
         self.needed += needed.iter().filter(|&&needed| needed).count() as u64;
         residents.admit(&weightiest_first(routes), routes.per_row);
-        foresight.score(&needed);
-        let mut flight =
-            self.guessed.take().filter(|flight| flight.layer == layer).unwrap_or_else(|| Flight::new(layer));
-        flight.confirm(&self.sources, &needed);
+        predictor.score(&needed);
+        let mut in_flight = self
+            .guessed
+            .take()
+            .filter(|in_flight| in_flight.layer == layer)
+            .unwrap_or_else(|| InFlightReads::new(layer));
+        in_flight.confirm(&self.sources, &needed);
 
         let (mut leaving, mut hits, mut unread) = (Vec::new(), Vec::new(), VecDeque::new());
         for (expert, entry) in cached.iter_mut().enumerate() {
             *free_on_card +=
                 usize::from(!residents.keeps(expert) && entry.as_ref().is_some_and(|mlp| mlp.gate.is_on_card()));
             match if residents.keeps(expert) { entry.clone() } else { entry.take() } {
-                _ if !needed[expert] || flight.has(expert) => {}
+                _ if !needed[expert] || in_flight.has(expert) => {}
                 Some(mlp) if residents.keeps(expert) => hits.push((expert, mlp)),
                 Some(mlp) => leaving.push((expert, mlp)),
                 None => unread.push_back(expert),
             }
         }
         self.hits += (leaving.len() + hits.len()) as u64;
-        let mut fetch = Fetch { experts: self, leaving, hits, unread, flight };
+        let mut fetch = Fetch { experts: self, leaving, hits, unread, in_flight };
         fetch.issue_reads();
         fetch
     }
@@ -218,13 +221,13 @@ pub struct Fetch<'a> {
     leaving: Vec<(usize, Mlp)>,
     hits: Vec<(usize, Mlp)>,
     unread: VecDeque<usize>,
-    flight: Flight,
+    in_flight: InFlightReads,
 }
 
 impl Fetch<'_> {
     fn issue_reads(&mut self) {
-        let count = self.unread.len().min(self.experts.window - self.flight.len());
-        self.flight.read(&mut self.experts.sources, &Vec::from_iter(self.unread.drain(..count)), false);
+        let count = self.unread.len().min(self.experts.window - self.in_flight.len());
+        self.in_flight.read(&mut self.experts.sources, &Vec::from_iter(self.unread.drain(..count)), false);
     }
 
     /// The experts that are ready, waiting for one if none is. Empty once all have been handed out. Drop each batch
@@ -235,11 +238,11 @@ impl Fetch<'_> {
         }
         self.issue_reads();
         // Small batches come back often enough to keep the drives' queues full.
-        let (most, is_reading) = (self.experts.window.div_ceil(4), self.flight.len() > 0);
-        let mut batch = self.flight.landed(&mut self.experts.sources, most, is_reading && self.hits.is_empty())?;
+        let (most, is_reading) = (self.experts.window.div_ceil(4), self.in_flight.len() > 0);
+        let mut batch = self.in_flight.arrived(&mut self.experts.sources, most, is_reading && self.hits.is_empty())?;
         if batch.is_empty() {
             batch = self.hits.split_off(if is_reading { self.hits.len().saturating_sub(most) } else { 0 });
         }
-        Ok(self.experts.layers[self.flight.layer].keep(batch, &*self.experts.device))
+        Ok(self.experts.layers[self.in_flight.layer].keep(batch, &*self.experts.device))
     }
 }

@@ -1,6 +1,6 @@
 //! A repository on a model hub, reached only by its `resolve` URLs.
 
-mod couriers;
+mod downloaders;
 mod request;
 
 use std::collections::HashMap;
@@ -15,7 +15,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 
 use crate::records::Published;
 use crate::{Result, StorageError};
-pub(crate) use couriers::Couriers;
+pub(crate) use downloaders::Downloaders;
 use request::{Answer, Failure};
 
 pub const K3_REPO: &str = "moonshotai/Kimi-K3";

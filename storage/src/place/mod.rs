@@ -11,7 +11,7 @@ use crate::catalog::{Copies, Kind, any_copy, drive_of, each_copy, loose_copy};
 use crate::read::Access;
 use crate::residency::Home;
 use crate::{
-    Catalog, Progress, Residency, Result, StorageError, Store, Usage, Weights, files, ledger, legacy, records,
+    Catalog, Progress, Residency, Result, StorageError, Store, Usage, Weights, checksums, files, legacy, records,
 };
 use spread::{Drives, Item};
 
@@ -44,7 +44,7 @@ fn drives(copies: Copies) -> Drives {
 fn may_write(store: &Store, drive: usize) -> bool {
     let folder = &store.drives[drive];
     let has_experts = || files::names(&folder.path).any(|name| name.starts_with('L') && name.ends_with(".bin"));
-    folder.is_ours || drive > 0 && legacy::shelves(&folder.path).is_none() && !has_experts()
+    folder.is_ours || drive > 0 && legacy::loose_folders(&folder.path).is_none() && !has_experts()
 }
 
 impl<'a> Placement<'a> {
@@ -216,7 +216,7 @@ impl<'a> Placement<'a> {
         let writable: Vec<_> = (0..store.shown()).filter(|drive| self.writable >> drive & 1 == 1).collect();
         for drive in writable.iter().map(|&drive| &store.drives[drive]) {
             [&drive.experts, &drive.tensors].into_iter().for_each(|folder| files::remove_unfinished(folder));
-            ledger::claim(&drive.path, &store.config)?;
+            checksums::claim(&drive.path, &store.config)?;
         }
         self.tie_to_the_trunk(&writable, &accesses)?;
         store.remember(0..store.shown())?;
@@ -264,10 +264,10 @@ impl<'a> Placement<'a> {
         };
         let sums = files::in_parallel(&trunk, COPIERS, sum)?;
         for path in writable.iter().map(|&drive| &catalog.store.drives[drive].path) {
-            let mut known = ledger::Sums::new();
-            ledger::load(path, &catalog.store.config, &mut known)?;
+            let mut known = checksums::Sums::new();
+            checksums::load(path, &catalog.store.config, &mut known)?;
             let entries = trunk.iter().zip(&sums).map(|(&piece, sums)| (&*catalog.pieces[piece].name, &**sums));
-            ledger::append(path, entries.filter(|(name, _)| !known.contains_key(*name)))?;
+            checksums::append(path, entries.filter(|(name, _)| !known.contains_key(*name)))?;
         }
         Ok(())
     }

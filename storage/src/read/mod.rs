@@ -1,10 +1,10 @@
 //! Threads that wait for the drives, so that the compute threads never do.
 
-mod board;
+mod drive_stats;
 mod file;
 #[allow(unsafe_code)]
-mod job;
-mod pace;
+mod pending;
+mod queue;
 mod schedule;
 #[allow(unsafe_code)]
 mod slab;
@@ -21,10 +21,10 @@ use deltafin_kernels::Bytes;
 
 use crate::catalog::{Part, any_copy};
 use crate::{Catalog, Result, StorageError};
-use board::Board;
 pub(crate) use file::{Access, PAGE};
-use job::Order;
-pub(crate) use job::{Arrival, Ticket};
+use pending::ReadRequest;
+pub(crate) use pending::{Arrival, CancelToken};
+use queue::ReadQueue;
 pub(crate) use schedule::Rank;
 pub(crate) use slab::{Slabs, slab_len};
 pub(crate) use transfer::{fault, is_zero, nan_scale};
@@ -63,15 +63,15 @@ impl DriveGauge {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Crew {
+struct ReaderPool {
     threads: usize,
     idle: usize,
     stuck: usize,
 }
 
 struct State {
-    board: Board,
-    crews: Vec<Crew>,
+    queue: ReadQueue,
+    pools: Vec<ReaderPool>,
     closed: bool,
 }
 
@@ -86,21 +86,21 @@ struct Shared {
 impl Shared {
     fn state(&self) -> MutexGuard<'_, State> {
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        state.board.advance();
+        state.queue.advance();
         state
     }
 
     /// Wakes one reader of each drive that may have work. It wakes the next in its turn: waking all at once would have
     /// them queue for the lock while the drives stand idle.
     fn call_readers(self: &Arc<Self>, mut state: MutexGuard<State>) {
-        let (waiting, mut woken) = (state.board.waiting(), Vec::new());
-        for (drive, crew) in state.crews.iter_mut().enumerate().filter(|&(drive, _)| waiting & any_copy(drive) != 0) {
-            if crew.idle > 0 {
+        let (waiting, mut woken) = (state.queue.waiting(), Vec::new());
+        for (drive, pool) in state.pools.iter_mut().enumerate().filter(|&(drive, _)| waiting & any_copy(drive) != 0) {
+            if pool.idle > 0 {
                 woken.push(drive);
-            } else if crew.threads < THREADS_A_DRIVE && crew.stuck < MOST_STUCK {
+            } else if pool.threads < THREADS_A_DRIVE && pool.stuck < MOST_STUCK {
                 let shared = self.clone();
                 let started = std::thread::Builder::new().name("reader".into()).spawn(move || shared.read(drive));
-                crew.threads += usize::from(started.is_ok());
+                pool.threads += usize::from(started.is_ok());
             }
         }
         drop(state);
@@ -111,24 +111,24 @@ impl Shared {
     fn read(self: Arc<Self>, drive: usize) {
         let ((work, access), mut state) = (&self.work[drive], self.state());
         while !state.closed {
-            let Some((id, transfer)) = state.board.next(drive) else {
-                state.crews[drive].idle += 1;
+            let Some((id, transfer)) = state.queue.next(drive) else {
+                state.pools[drive].idle += 1;
                 state = work.wait(state).unwrap_or_else(PoisonError::into_inner);
-                state.crews[drive].idle -= 1;
-                state.board.advance();
+                state.pools[drive].idle -= 1;
+                state.queue.advance();
                 continue;
             };
             self.call_readers(state);
-            // SAFETY: the board hands out each part of a run once, from cut to cut.
+            // SAFETY: the queue hands out each part of a run once, from cut to cut.
             let result = catch_unwind(AssertUnwindSafe(|| unsafe { transfer.run(&self.catalog, access) }));
             drop(transfer);
             state = self.state();
-            if !state.board.end(id, result.unwrap_or_else(|_| Err(lost()))) {
-                state.crews[drive].stuck -= 1;
+            if !state.queue.end(id, result.unwrap_or_else(|_| Err(lost()))) {
+                state.pools[drive].stuck -= 1;
                 return;
             }
             // What other drives left to this one, or a failure, may now be theirs to read.
-            if state.board.waiting() & !any_copy(drive) != 0 {
+            if state.queue.waiting() & !any_copy(drive) != 0 {
                 self.call_readers(state);
                 state = self.state();
             }
@@ -142,13 +142,13 @@ impl Shared {
             .is_ok_and(|(state, _)| state.closed)
         {
             let mut state = self.state();
-            while let Some(drive) = state.board.give_up_stalled() {
-                let crew = &mut state.crews[drive];
-                (crew.threads, crew.stuck) = (crew.threads - 1, crew.stuck + 1);
+            while let Some(drive) = state.queue.give_up_stalled() {
+                let pool = &mut state.pools[drive];
+                (pool.threads, pool.stuck) = (pool.threads - 1, pool.stuck + 1);
             }
-            for drive in 0..state.crews.len() {
-                if state.crews[drive].threads == 0 && state.crews[drive].stuck >= MOST_STUCK {
-                    state.board.give_up_drive(drive);
+            for drive in 0..state.pools.len() {
+                if state.pools[drive].threads == 0 && state.pools[drive].stuck >= MOST_STUCK {
+                    state.queue.give_up_drive(drive);
                 }
             }
             self.call_readers(state);
@@ -163,8 +163,8 @@ impl Readers {
     pub fn start(catalog: Arc<Catalog>) -> Result<Self> {
         let drives = catalog.store.drives.len();
         let state = Mutex::new(State {
-            board: Board::new(catalog.clone()),
-            crews: vec![Crew::default(); drives],
+            queue: ReadQueue::new(catalog.clone()),
+            pools: vec![ReaderPool::default(); drives],
             closed: false,
         });
         let shared = Arc::new(Shared {
@@ -184,30 +184,30 @@ impl Readers {
         &self.0.catalog
     }
 
-    /// `reply` hears once of each part, unless its ticket is dropped first.
+    /// `reply` hears once of each part, unless its cancel token is dropped first.
     pub fn submit<'a>(
         &self,
-        reads: impl IntoIterator<Item = (Part, Rank, &'a Ticket)>,
+        reads: impl IntoIterator<Item = (Part, Rank, &'a CancelToken)>,
         slabs: &Slabs,
         reply: &Sender<Arrival>,
     ) {
         let mut state = self.0.state();
-        for (part, rank, ticket) in reads {
-            state.board.add(Order {
+        for (part, rank, cancel_token) in reads {
+            state.queue.add(ReadRequest {
                 part,
                 rank,
                 slabs: slabs.clone(),
                 reply: reply.clone(),
-                ticket: Arc::downgrade(ticket),
+                cancel_token: Arc::downgrade(cancel_token),
             });
         }
         self.0.call_readers(state);
     }
 
-    /// The guesses that still have their tickets were right.
+    /// The guesses that still have their cancel tokens were right.
     pub fn demand_guesses(&self) {
         let mut state = self.0.state();
-        state.board.demand_guesses();
+        state.queue.demand_guesses();
         self.0.call_readers(state);
     }
 
@@ -219,21 +219,21 @@ impl Readers {
         ahead: u64,
         take: &mut dyn FnMut(usize, Bytes) -> Result<()>,
     ) -> Result<()> {
-        // The board is searched for every read, so it is kept short.
+        // The queue is searched for every read, so it is kept short.
         const AT_ONCE: usize = 256;
-        let (ticket, (reply, arrivals), slabs) = (Ticket::default(), channel(), Slabs::new(0));
+        let (cancel_token, (reply, arrivals), slabs) = (CancelToken::default(), channel(), Slabs::new(0));
         let len = |part: Part| self.catalog().pieces[part.piece].run(part.run).0.len;
-        let (mut unread, mut coming, mut bytes, mut landed) =
+        let (mut unread, mut coming, mut bytes, mut arrived) =
             (parts.iter().copied().enumerate().peekable(), HashMap::new(), 0, None);
         loop {
             while let Some((index, part)) =
                 unread.next_if(|&(_, part)| coming.is_empty() || coming.len() < AT_ONCE && bytes + len(part) <= ahead)
             {
-                self.submit([(part, Rank::Demand, &ticket)], &slabs, &reply);
+                self.submit([(part, Rank::Demand, &cancel_token)], &slabs, &reply);
                 coming.insert((part.piece, part.run), index);
                 bytes += len(part);
             }
-            if let Some((index, data)) = landed.take() {
+            if let Some((index, data)) = arrived.take() {
                 take(index, data)?;
             }
             if coming.is_empty() {
@@ -241,7 +241,7 @@ impl Readers {
             }
             let (part, data) = wait(&arrivals)?;
             bytes -= len(part);
-            landed = Some((coming.remove(&(part.piece, part.run)).ok_or_else(lost)?, data?));
+            arrived = Some((coming.remove(&(part.piece, part.run)).ok_or_else(lost)?, data?));
         }
     }
 
@@ -260,15 +260,15 @@ impl Readers {
 
     pub fn traffic(&self) -> Traffic {
         let (state, store) = (self.0.state(), &self.catalog().store);
-        let drives = store.drives.iter().zip(&state.board.paces).enumerate();
-        let drives = drives.filter(|(index, (_, pace))| *index < store.shown() || pace.bytes_read > 0).map(
-            |(_, (drive, pace))| DriveTraffic {
+        let drives = store.drives.iter().zip(&state.queue.drive_stats).enumerate();
+        let drives = drives.filter(|(index, (_, stats))| *index < store.shown() || stats.bytes_read > 0).map(
+            |(_, (drive, stats))| DriveTraffic {
                 path: drive.path.display().to_string(),
-                bytes_read: pace.bytes_read,
-                best_speed: if pace.bytes_read > 0 { pace.best.max(pace.speed()) } else { pace.best },
+                bytes_read: stats.bytes_read,
+                best_speed: if stats.bytes_read > 0 { stats.best.max(stats.speed()) } else { stats.best },
             },
         );
-        Traffic { reading_seconds: state.board.busy.as_secs_f64(), drives: drives.collect(), ..Traffic::default() }
+        Traffic { reading_seconds: state.queue.busy.as_secs_f64(), drives: drives.collect(), ..Traffic::default() }
     }
 }
 

@@ -3,7 +3,7 @@
 //! Drives take work rather than being given it, so one that is slower than thought simply takes less. A layer waits for
 //! its slowest read, so towards the end reads are split, and a drive leaves to others what they would finish sooner.
 
-use super::pace::Pace;
+use super::drive_stats::DriveStats;
 use crate::catalog::{Copies, any_copy};
 
 /// An expert of K3's is read whole, but no read holds up an urgent one for longer.
@@ -34,13 +34,13 @@ pub struct Claim {
     pub left: u64,
 }
 
-fn holders(copies: Copies, paces: &[Pace]) -> impl Iterator<Item = (usize, &Pace)> + Clone {
-    paces.iter().enumerate().filter(move |&(drive, _)| copies & any_copy(drive) != 0)
+fn holders(copies: Copies, drive_stats: &[DriveStats]) -> impl Iterator<Item = (usize, &DriveStats)> + Clone {
+    drive_stats.iter().enumerate().filter(move |&(drive, _)| copies & any_copy(drive) != 0)
 }
 
 /// The index of a claim, and how many of its bytes to read.
-pub fn pick(drive: usize, paces: &[Pace], claims: &[Claim]) -> Option<(usize, u64)> {
-    let own = &paces[drive];
+pub fn pick(drive: usize, drive_stats: &[DriveStats], claims: &[Claim]) -> Option<(usize, u64)> {
+    let own = &drive_stats[drive];
     if own.reads >= LARGE_READS && own.in_flight >= SMALL_READS_BYTES {
         return None;
     }
@@ -53,16 +53,16 @@ pub fn pick(drive: usize, paces: &[Pace], claims: &[Claim]) -> Option<(usize, u6
         Rank::Guess(_) => return None,
     };
     let rivals = || claims.iter().filter(|claim| claim.rank <= peers);
-    let speed_of = |copies| holders(copies, paces).map(|(_, pace)| pace.speed()).sum::<f64>();
+    let speed_of = |copies| holders(copies, drive_stats).map(|(_, stats)| stats.speed()).sum::<f64>();
 
     // First what the other drives can least help with.
-    let mut busy_for: Vec<_> = paces.iter().map(|pace| pace.backlog() / pace.speed()).collect();
+    let mut busy_for: Vec<_> = drive_stats.iter().map(|stats| stats.backlog() / stats.speed()).collect();
     for claim in rivals() {
         let seconds = claim.left as f64 / speed_of(claim.copies);
-        holders(claim.copies, paces).for_each(|(holder, _)| busy_for[holder] += seconds);
+        holders(claim.copies, drive_stats).for_each(|(holder, _)| busy_for[holder] += seconds);
     }
     let help_in = |claim: &Claim| {
-        let others = holders(claim.copies, paces).filter(|&(holder, _)| holder != drive);
+        let others = holders(claim.copies, drive_stats).filter(|&(holder, _)| holder != drive);
         others.map(|(holder, _)| busy_for[holder]).fold(f64::INFINITY, f64::min)
     };
     let urgent = held().filter(|(_, claim)| claim.rank == rank).map(|(index, claim)| (index, claim, help_in(claim)));
@@ -72,16 +72,16 @@ pub fn pick(drive: usize, paces: &[Pace], claims: &[Claim]) -> Option<(usize, u6
         return Some((index, rounded(longest)));
     }
 
-    let drives = holders(claim.copies, paces);
+    let drives = holders(claim.copies, drive_stats);
     let reach = drives.clone().fold(0, |all, (holder, _)| all | any_copy(holder));
     let shared = |rival: &Claim| rival.left as f64 * speed_of(rival.copies & reach) / speed_of(rival.copies);
-    let bytes = rivals().map(shared).sum::<f64>() + drives.clone().map(|(_, pace)| pace.backlog()).sum::<f64>();
+    let bytes = rivals().map(shared).sum::<f64>() + drives.clone().map(|(_, stats)| stats.backlog()).sum::<f64>();
     let horizon = bytes / speed_of(claim.copies);
     let take = rounded(((BOLDNESS * (horizon * own.speed() - own.backlog())) as u64).clamp(SHORTEST_READ, longest));
     // A drive is trusted with no more than it has shown that it can read.
     let take = if own.in_flight + take > own.bytes_read { rounded(SHORTEST_READ) } else { take };
-    let finish = |pace: &Pace| (pace.backlog() + take as f64) / pace.speed();
-    let soonest = drives.map(|(_, pace)| finish(pace)).fold(f64::INFINITY, f64::min);
+    let finish = |stats: &DriveStats| (stats.backlog() + take as f64) / stats.speed();
+    let soonest = drives.map(|(_, stats)| finish(stats)).fold(f64::INFINITY, f64::min);
     let is_in_time = finish(own) <= horizon.max(soonest) && own.in_flight <= own.bytes_read;
     (is_in_time || own.is_due_a_trial()).then_some((index, take))
 }
@@ -98,7 +98,7 @@ mod tests {
     /// Drives whose speeds must be learned read layers of 16 experts. Gives the share of their summed speed.
     fn simulate(speeds: &[f64], mut copies: impl FnMut(usize) -> Copies) -> f64 {
         let (start, mut seconds, mut bytes) = (Instant::now(), 0.0, 0);
-        let mut paces: Vec<_> = speeds.iter().map(|_| Pace::new(None, start)).collect();
+        let mut drive_stats: Vec<_> = speeds.iter().map(|_| DriveStats::new(None, start)).collect();
         for _ in 0..200 {
             let mut claims = Vec::from_iter((0..16).map(|expert| Claim {
                 rank: Rank::Demand,
@@ -109,19 +109,19 @@ mod tests {
             let mut reads: Vec<(usize, u64, f64)> = Vec::new();
             loop {
                 for drive in (0..speeds.len()).cycle().take(4 * speeds.len()) {
-                    let Some((index, take)) = pick(drive, &paces, &claims) else { continue };
+                    let Some((index, take)) = pick(drive, &drive_stats, &claims) else { continue };
                     let free =
                         reads.iter().filter(|read| read.0 == drive).map(|read| read.2).fold(seconds + 50e-6, f64::max);
                     reads.push((drive, take, free + take as f64 / speeds[drive]));
-                    paces[drive].begin(take);
+                    drive_stats[drive].begin(take);
                     claims[index].left -= take;
                     claims.retain(|claim| claim.left > 0);
                 }
                 reads.sort_by(|a, b| b.2.total_cmp(&a.2));
                 let Some((drive, take, end)) = reads.pop() else { break };
                 (seconds, bytes) = (end, bytes + take);
-                paces.iter_mut().for_each(|pace| pace.advance(start + Duration::from_secs_f64(seconds)));
-                paces[drive].end(take, true);
+                drive_stats.iter_mut().for_each(|stats| stats.advance(start + Duration::from_secs_f64(seconds)));
+                drive_stats[drive].end(take, true);
             }
             assert!(claims.is_empty());
         }
@@ -143,10 +143,10 @@ mod tests {
 
     #[test]
     fn demand_goes_before_the_trunk_and_the_trunk_before_guesses() {
-        let paces = [Pace::new(None, Instant::now())];
+        let drive_stats = [DriveStats::new(None, Instant::now())];
         let ranks = [Rank::Guess(0), Rank::Ahead(5), Rank::Ahead(4), Rank::Demand];
         let claims = ranks.map(|rank| Claim { rank, copies: any_copy(0), left: EXPERT });
-        let picks = [1, 2, 3, 4].map(|count| pick(0, &paces, &claims[..count]).unwrap());
+        let picks = [1, 2, 3, 4].map(|count| pick(0, &drive_stats, &claims[..count]).unwrap());
         assert_eq!(picks, [(0, LONGEST_GUESS), (1, EXPERT), (2, EXPERT), (3, EXPERT)]);
     }
 }

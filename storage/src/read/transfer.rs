@@ -8,29 +8,29 @@ use deltafin_kernels::{Bytes, Format};
 use super::file::{Access, PAGE};
 use super::slab::{Slab, Slabs, slab_len};
 use crate::catalog::{Copies, Kind, Part};
-use crate::{Catalog, Result, StorageError, ledger};
+use crate::{Catalog, Result, StorageError, checksums};
 
 /// In the Microscaling standard this scale is NaN; no checkpoint should hold it.
 const NAN_SCALE: u8 = 255;
 const BOUNCE_BYTES: usize = 4 << 20;
 
 /// A run's memory. Every read holds it, so one that returns late writes to nothing that is in use.
-pub struct Landing {
+pub struct ReadBuffer {
     slab: Slab,
     /// The run's bytes. They start as far into a page as in the file that was read first.
     bytes: Range<usize>,
 }
 
-struct Landed(Arc<Landing>);
+struct FilledBuffer(Arc<ReadBuffer>);
 
-impl AsRef<[u8]> for Landed {
+impl AsRef<[u8]> for FilledBuffer {
     fn as_ref(&self) -> &[u8] {
         // SAFETY: all reads into it had ended when this was made, and no more begin.
         unsafe { &*self.0.slab.part(self.0.bytes.clone()) }
     }
 }
 
-impl Landing {
+impl ReadBuffer {
     pub fn new(slabs: &Slabs, offset: u64, len: u64) -> Result<Arc<Self>> {
         let lead = offset as usize % PAGE;
         Ok(Arc::new(Self { slab: slabs.take(slab_len(len))?, bytes: lead..lead + len as usize }))
@@ -44,7 +44,7 @@ impl Landing {
     /// # Safety
     /// Every read into it must have ended, and no more may begin.
     pub unsafe fn finish(self: Arc<Self>) -> Bytes {
-        Bytes::from_owner(Landed(self))
+        Bytes::from_owner(FilledBuffer(self))
     }
 }
 
@@ -59,7 +59,7 @@ pub struct Sample {
 pub struct Transfer {
     pub part: Part,
     pub copy: Copies,
-    pub landing: Arc<Landing>,
+    pub buffer: Arc<ReadBuffer>,
     /// Of the run.
     pub bytes: Range<usize>,
     /// Whether zeros would be suspect.
@@ -69,7 +69,7 @@ pub struct Transfer {
 
 impl Transfer {
     /// # Safety
-    /// The ends of its bytes must be the run's or [cuts](Landing::cut), and no other transfer may have any of them.
+    /// The ends of its bytes must be the run's or [cuts](ReadBuffer::cut), and no other transfer may have any of them.
     pub unsafe fn run(&self, catalog: &Catalog, access: &Access) -> Result<Sample> {
         let (path, offset, file_len) = catalog.locate(self.part, self.copy);
         let complain =
@@ -86,10 +86,10 @@ impl Transfer {
                 Err(cause) => Err(complain(bytes.start, &format_args!("can't be read: {cause}"))),
             }
         };
-        let (start, end) = (self.landing.bytes.start + self.bytes.start, self.landing.bytes.start + self.bytes.end);
+        let (start, end) = (self.buffer.bytes.start + self.bytes.start, self.buffer.bytes.start + self.bytes.end);
         // SAFETY: cuts lie between pages, so by the caller's duty these pages are this transfer's alone.
-        let pages = unsafe { &mut *self.landing.slab.part(start / PAGE * PAGE..end.next_multiple_of(PAGE)) };
-        if offset as usize % PAGE == self.landing.bytes.start {
+        let pages = unsafe { &mut *self.buffer.slab.part(start / PAGE * PAGE..end.next_multiple_of(PAGE)) };
+        if offset as usize % PAGE == self.buffer.bytes.start {
             read(self.bytes.clone(), pages)?;
         } else {
             // A direct read keeps a byte's place in its page, and in this copy that place is another.
@@ -137,7 +137,7 @@ pub fn fault(catalog: &Catalog, part: Part, copy: Copies, sum: u32, is_zero: boo
     let problem = match piece.sums.get().map(|sums| sums[part.run]) {
         Some(recorded) if recorded == sum => return None,
         _ if is_zero && piece.is_expert() => "is all zeros".into(),
-        Some(_) => format!("doesn't match the checksum in a drive's {}", ledger::path("".as_ref()).display()),
+        Some(_) => format!("doesn't match the checksum in a drive's {}", checksums::path("".as_ref()).display()),
         None => return None,
     };
     Some(catalog.complain(part, copy, 0, problem))

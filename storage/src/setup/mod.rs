@@ -15,7 +15,7 @@ use crate::checkpoint::{INDEX, ONLY_SHARD, saved_header, shards_in_index};
 use crate::header::MAX_HEADER_BYTES;
 use crate::inspect::Summer;
 use crate::records::{self, Install, Published, Record, Remembered};
-use crate::{Catalog, Config, Progress, Repo, Result, StorageError, Store, files, hub, ledger};
+use crate::{Catalog, Config, Progress, Repo, Result, StorageError, Store, checksums, files, hub};
 pub use warming::Warming;
 
 const CONFIG: &str = "config.json";
@@ -156,7 +156,7 @@ impl Setup {
         if !Install::load(home)?.is_some_and(|before| before.complete) {
             self.install.save(home)?;
         }
-        self.folders.iter().try_for_each(|folder| ledger::claim(folder, &self.config))?;
+        self.folders.iter().try_for_each(|folder| checksums::claim(folder, &self.config))?;
         self.folders
             .iter()
             .flat_map(|folder| [folder.clone(), folder.join("tensors")])
@@ -255,7 +255,7 @@ impl Setup {
         }
         let (span, mut summer) = (about.spans[0], Summer::new(catalog, piece));
         let shard = &catalog.shards[span.shard];
-        catalog.keep(piece, catalog.shelf_for(piece)?, |path| {
+        catalog.keep(piece, catalog.drive_for(piece)?, |path| {
             let written = files::write_with(path, |file| {
                 self.repo.read_patiently(&shard.name, shard.len, span.offset..span.end(), &mut |bytes| {
                     progress(bytes.len() as u64);

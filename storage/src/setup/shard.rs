@@ -11,7 +11,7 @@ use crate::catalog::Span;
 use crate::inspect::{Summer, scan};
 use crate::read::Access;
 use crate::records::Published;
-use crate::{Catalog, Progress, Repo, Result, StorageError, ledger};
+use crate::{Catalog, Progress, Repo, Result, StorageError, checksums};
 
 fn partial(folder: &Path, name: &str) -> PathBuf {
     folder.join(format!("{name}.partial"))
@@ -83,7 +83,7 @@ impl Target<'_> {
         len(&self.folder.join(self.name))
     }
 
-    /// The checksums go to the ledger in `home`.
+    /// The checksums are recorded in `home`.
     pub fn fetch(&self, home: &Path, progress: Progress) -> Result<()> {
         let (path, partial) = (self.folder.join(self.name), partial(self.folder, self.name));
         if path.exists() {
@@ -141,7 +141,7 @@ impl Target<'_> {
 
     fn record(&self, home: &Path, reckoning: &Reckoning) -> Result<()> {
         let pieces = reckoning.summers.iter().map(|(&piece, summer)| (&self.catalog.pieces[piece], &summer.sums[..]));
-        ledger::append(
+        checksums::append(
             home,
             pieces.filter(|(piece, _)| piece.sums.get().is_none()).map(|(piece, sums)| (&*piece.name, sums)),
         )

@@ -33,7 +33,7 @@ impl<'a> Warming<'a> {
     pub fn run(&self, workers: usize, progress: Progress) -> Result<()> {
         let catalog = self.catalog;
         let fetch = |&piece: &usize| {
-            catalog.keep_runs(piece, catalog.shelf_for(piece)?, &catalog.fetch_expert(piece)?)?;
+            catalog.keep_runs(piece, catalog.drive_for(piece)?, &catalog.fetch_expert(piece)?)?;
             progress(catalog.pieces[piece].len());
             Ok(())
         };

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use deltafin_kernels::Format;
 
 use super::Member;
-use crate::catalog::{Kind, Piece, Shelves, Span, Stored};
+use crate::catalog::{Kind, LooseFiles, Piece, Span, Stored};
 use crate::read::Readers;
 use crate::{Result, Size, StorageError, files};
 
@@ -19,7 +19,7 @@ pub fn derive(
     wanted: bool,
     groups: &mut [Vec<Member>],
     pieces: &[Piece],
-    shelves: &mut Shelves,
+    loose_files: &mut LooseFiles,
     identity: [u8; 32],
 ) -> Vec<Piece> {
     let round = |(index, member): (usize, &mut Member)| {
@@ -32,7 +32,7 @@ pub fn derive(
             packs: false,
             original: Some((member.piece, member.stored)),
         };
-        shelves.piece(name, Kind::Derived, [Span { shard: 0, offset: 0, len: stored.scales().end as u64 }].into())
+        loose_files.piece(name, Kind::Derived, [Span { shard: 0, offset: 0, len: stored.scales().end as u64 }].into())
     };
     groups.iter_mut().flatten().filter(|member| wanted && member.may_round).enumerate().map(round).collect()
 }

@@ -11,13 +11,13 @@ use deltafin_kernels::Matrix;
 use super::Member;
 use crate::Result;
 use crate::catalog::Part;
-use crate::read::{Arrival, Rank, Readers, Slabs, Ticket, slab_len, wait};
+use crate::read::{Arrival, CancelToken, Rank, Readers, Slabs, slab_len, wait};
 
 struct Coming {
     place: usize,
     arrival: Receiver<Arrival>,
     matrix: Option<Matrix>,
-    _ticket: Ticket,
+    _cancel_token: CancelToken,
 }
 
 pub struct Ring {
@@ -69,10 +69,11 @@ impl Ring {
         let bytes = |place: usize| slab_len(self.readers.catalog().pieces[self.cycle[place].1.piece].len()) as u64;
         let mut held: u64 = self.coming.iter().map(|coming| bytes(coming.place)).sum();
         while held + bytes(self.next % self.cycle.len()) <= self.capacity {
-            let (place, ticket, (reply, arrival)) = (self.next % self.cycle.len(), Ticket::default(), channel());
+            let (place, cancel_token, (reply, arrival)) =
+                (self.next % self.cycle.len(), CancelToken::default(), channel());
             let part = Part { piece: self.cycle[place].1.piece, run: 0 };
-            self.readers.submit([(part, Rank::Ahead(self.next as u64), &ticket)], &self.slabs, &reply);
-            self.coming.push_back(Coming { place, arrival, matrix: None, _ticket: ticket });
+            self.readers.submit([(part, Rank::Ahead(self.next as u64), &cancel_token)], &self.slabs, &reply);
+            self.coming.push_back(Coming { place, arrival, matrix: None, _cancel_token: cancel_token });
             (held, self.next) = (held + bytes(place), self.next + 1);
         }
     }

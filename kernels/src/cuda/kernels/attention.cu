@@ -126,11 +126,11 @@ struct Heads {
 };
 
 // Unlike `weight_at` it has no branches, so that many loads can be issued together.
-INLINE float bf16_at(const Weights& w, int row, int col) {
+INLINE float bf16_at(const MatrixArgs& w, int row, int col) {
     return __uint_as_float((u32)__ldg((const u16*)w.values + (u64)row * w.cols + col) << 16);
 }
 
-KERNEL absorb_keys(u64 count, float* out, Weights expansion, Heads heads, const float* queries) {
+KERNEL absorb_keys(u64 count, float* out, MatrixArgs expansion, Heads heads, const float* queries) {
     u64 i = thread_index(), place = i / (expansion.cols + heads.shared);
     if (i >= count) return;
     int column = i % (expansion.cols + heads.shared), first = place % heads.count * (heads.plain + heads.value);
@@ -146,7 +146,7 @@ KERNEL absorb_keys(u64 count, float* out, Weights expansion, Heads heads, const 
 }
 
 // Half a warp for each value.
-KERNEL expand_values(u64 count, float* out, Weights expansion, Heads heads, const float* latents) {
+KERNEL expand_values(u64 count, float* out, MatrixArgs expansion, Heads heads, const float* latents) {
     u64 i = thread_index() / LANES, place = i / heads.value;
     if (thread_index() >= count) return;
     int row = place % heads.count * (heads.plain + heads.value) + heads.plain + i % heads.value;

@@ -2,7 +2,7 @@
 
 enum Format { F32, BF16, MXFP4, INT8, PACKED };
 
-struct Weights {
+struct MatrixArgs {
     const u8* values;
     const u8* scales;
     int format, rows, cols, unused;
@@ -12,16 +12,16 @@ __host__ __device__ constexpr int bytes_of(int format, int cols) {
     return format == F32 ? cols * 4 : format == BF16 ? cols * 2 : format == MXFP4 ? cols / 2 : format == INT8 ? cols : cols / 2 * 3;
 }
 
-INLINE const u8* row_of(const Weights& w, int row) { return w.values + (u64)row * bytes_of(w.format, w.cols); }
+INLINE const u8* row_of(const MatrixArgs& w, int row) { return w.values + (u64)row * bytes_of(w.format, w.cols); }
 
 INLINE float mxfp4_factor(u32 scale) { return __uint_as_float(max(scale << 23, 1u << 22)); }
 
 // What a row's sums are multiplied by.
-INLINE float scaled(const Weights& w, int row, float sum) {
+INLINE float scaled(const MatrixArgs& w, int row, float sum) {
     return w.format == INT8 ? sum * ((const float*)w.scales)[row] : sum;
 }
 
-INLINE float weight_at(const Weights& w, int row, int col) {
+INLINE float weight_at(const MatrixArgs& w, int row, int col) {
     const u8* values = row_of(w, row);
     if (w.format == BF16) return __uint_as_float((u32)((const u16*)values)[col] << 16);
     if (w.format == F32) return ((const float*)values)[col];

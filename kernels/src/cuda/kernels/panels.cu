@@ -22,13 +22,13 @@ INLINE void fill_panel(float* panel, int width, int depth, int cols, float paddi
 }
 
 template <int F>
-INLINE float4 widen_stored(const Weights& w, int row, int col) {
+INLINE float4 widen_stored(const MatrixArgs& w, int row, int col) {
     const u8* step = row_of(w, row) + col / 32 * bytes_of(F, 32);
     u32 scale = F == MXFP4 ? w.scales[(u64)row * (w.cols / 32) + col / 32] : F == PACKED ? w.scales[row] : 0;
     return widen<F>(step, step, scale, col % 32 / 4);
 }
 
-KERNEL panel_of_weights(Weights w, int first_row, float* panel, int width, int depth) {
+KERNEL panel_of_weights(MatrixArgs w, int first_row, float* panel, int width, int depth) {
     fill_panel(panel, width, depth, w.cols, -0.0f, [&](int row, int col) {
         row = min(first_row + row, w.rows - 1);
         if (w.cols % 32 == 0 && w.format == BF16) return widen_stored<BF16>(w, row, col);
@@ -39,7 +39,7 @@ KERNEL panel_of_weights(Weights w, int first_row, float* panel, int width, int d
     });
 }
 
-KERNEL panel_of_tokens(Job job, int first_token, float* panel, int width, int depth) {
+KERNEL panel_of_tokens(ProductArgs job, int first_token, float* panel, int width, int depth) {
     fill_panel(panel, width, depth, job.w.cols, 0.0f, [&](int token, int col) {
         const float* x = input(job, min(first_token + token, job.tokens - 1));
         auto at = [&](int k) { return k < job.w.cols ? x[k] : 0.0f; };
@@ -48,7 +48,7 @@ KERNEL panel_of_tokens(Job job, int first_token, float* panel, int width, int de
 }
 
 // Each of 128 threads has 8 rows by 8 tokens, as four squares that lie half a tile apart.
-KERNEL __launch_bounds__(128, 4) product_of_panels(Job job, int first_row, int first_token, const float* weights, int row_width,
+KERNEL __launch_bounds__(128, 4) product_of_panels(ProductArgs job, int first_row, int first_token, const float* weights, int row_width,
                                                    const float* tokens, int token_width, int depth) {
     constexpr int STAGES = 4;
     __shared__ __align__(16) float rows_in[STAGES][DEPTH_STEP][TILE_ROWS], tokens_in[STAGES][DEPTH_STEP][TILE_TOKENS];

@@ -2,8 +2,8 @@
 
 // Weights, the tokens that they multiply, and where the results go. Token t is row t of `x` and of `out`, unless
 // `gather` or `scatter` says that it is given by its choice.
-struct Job {
-    Weights w;
+struct ProductArgs {
+    MatrixArgs w;
     const float* x;
     float* out;
     const u32* choices;
@@ -11,20 +11,20 @@ struct Job {
 };
 
 struct Jobs {
-    Job each[48];
+    ProductArgs each[48];
 };
 
-INLINE const float* input(const Job& job, int token) {
+INLINE const float* input(const ProductArgs& job, int token) {
     return job.x + (u64)(job.gather ? job.choices[token] / job.gather : token) * job.w.cols;
 }
 
-INLINE float* output(const Job& job, int token) {
+INLINE float* output(const ProductArgs& job, int token) {
     return job.out + (u64)(job.scatter ? job.choices[token] : token) * job.out_width;
 }
 
 // Half a warp for each result.
 KERNEL product_any(const __grid_constant__ Jobs jobs) {
-    const Job& job = jobs.each[blockIdx.y];
+    const ProductArgs& job = jobs.each[blockIdx.y];
     u64 result = thread_index() / LANES;
     int row = result % job.w.rows, token = result / job.w.rows;
     if (token >= job.tokens) return;
@@ -33,7 +33,7 @@ KERNEL product_any(const __grid_constant__ Jobs jobs) {
     if (threadIdx.x % LANES == 0) output(job, token)[row] = scaled(job.w, row, sum);
 }
 
-__device__ __noinline__ float4 lanes_slowly(Weights w, int row, const float* x, int quad) {
+__device__ __noinline__ float4 lanes_slowly(MatrixArgs w, int row, const float* x, int quad) {
     float c[4] = {};
     for (int k = 4 * quad; k < w.cols; k += LANES)
         for (int i = 0; i < 4; i++) c[i] = fmaf(weight_at(w, row, k + i), x[k + i], c[i]);
@@ -55,7 +55,7 @@ INLINE void share(Work work) {
 // Four threads share R rows, and each holds four of their lanes. The order leaves no more parallelism than that, so the
 // rows and the tokens are copied far ahead, STEPS steps of 32 columns at a time, which keeps the memory busy.
 template <int F, int T, int R, int STEPS, int STAGES>
-INLINE void product_few(const Job& job, int token_blocks) {
+INLINE void product_few(const ProductArgs& job, int token_blocks) {
     constexpr int THREADS = 64, ROWS = 16 * R, STEP_BYTES = bytes_of(F, 32), STAGE_BYTES = STEPS * STEP_BYTES;
     // Keeps the rows out of each other's banks.
     constexpr int PITCH = F == F32 ? STAGE_BYTES + 64 : F == BF16 ? STAGE_BYTES + 32 : STAGE_BYTES | 16;
@@ -63,7 +63,7 @@ INLINE void product_few(const Job& job, int token_blocks) {
     __shared__ float4 tokens_in[STAGES][T][8 * STEPS];
     __shared__ const float* x[T];
 
-    const Weights& w = job.w;
+    const MatrixArgs& w = job.w;
     int first_row = blockIdx.x / token_blocks * ROWS, first_token = blockIdx.x % token_blocks * T;
     if (first_row >= w.rows || first_token >= job.tokens) return;
     int own = threadIdx.x / 32 * 8 * R + threadIdx.x % 32 / 4, quad = threadIdx.x % 4, last = w.rows - 1 - first_row;

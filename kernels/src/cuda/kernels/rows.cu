@@ -18,7 +18,7 @@ KERNEL write_page(u64 count, float* page, int at, const float* x, int groups, in
     if (i < count) page[(i / width % groups * PAGE_ROWS + at + i / width / groups) * width + i % width] = x[i];
 }
 
-KERNEL embed(u64 count, float* out, Weights table, const u32* ids) {
+KERNEL embed(u64 count, float* out, MatrixArgs table, const u32* ids) {
     u64 i = thread_index();
     if (i >= count) return;
     int row = ids[i / table.cols];

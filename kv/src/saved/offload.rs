@@ -9,24 +9,24 @@ use crate::{RowCache, Sequence};
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
-pub struct Ferry {
+pub struct HostOffload {
     card: Arc<dyn Device>,
     host: Arc<dyn Device>,
     /// The last prefix that crossed, whose pages the next one will mostly share.
     last: Option<Sequence>,
 }
 
-impl Ferry {
+impl HostOffload {
     pub fn new(card: Arc<dyn Device>, host: Arc<dyn Device>) -> Self {
         Self { card, host, last: None }
     }
 
-    pub fn bring_home(&mut self, sequence: Sequence) -> Result<Sequence> {
+    pub fn move_to_host(&mut self, sequence: Sequence) -> Result<Sequence> {
         let home = copy(sequence, [&*self.card, &*self.host], self.last.as_ref())?;
         Ok(self.last.insert(home).clone())
     }
 
-    pub fn send_out(&mut self, sequence: Sequence) -> Result<Sequence> {
+    pub fn move_to_card(&mut self, sequence: Sequence) -> Result<Sequence> {
         copy(self.last.insert(sequence).clone(), [&*self.host, &*self.card], None)
     }
 }
@@ -82,11 +82,11 @@ mod tests {
         let values = |sequence: &mut Sequence| {
             Vec::from_iter(sequence.cache(1).pages.iter().map(|page| cpu.download(page).unwrap()))
         };
-        let mut ferry = Ferry::new(cpu.clone(), cpu.clone());
-        let mut first = ferry.bring_home(sequence(1000, 1000)).unwrap();
-        let mut second = ferry.bring_home(sequence(600, 900)).unwrap();
+        let mut offload = HostOffload::new(cpu.clone(), cpu.clone());
+        let mut first = offload.move_to_host(sequence(1000, 1000)).unwrap();
+        let mut second = offload.move_to_host(sequence(600, 900)).unwrap();
         let shared = first.cache(1).pages.iter().zip(&second.cache(1).pages).map(|(a, b)| Arc::ptr_eq(a, b));
         assert_eq!(Vec::from_iter(shared), [true, true, false, false]);
-        assert_eq!(values(&mut ferry.send_out(second).unwrap()), values(&mut sequence(600, 900)));
+        assert_eq!(values(&mut offload.move_to_card(second).unwrap()), values(&mut sequence(600, 900)));
     }
 }

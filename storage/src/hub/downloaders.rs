@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use deltafin_kernels::Bytes;
 
 use crate::catalog::{Part, loose_copy};
-use crate::read::{Arrival, Ticket, fault, is_zero, nan_scale};
+use crate::read::{Arrival, CancelToken, fault, is_zero, nan_scale};
 use crate::{Catalog, Result, StorageError, files};
 
 const THREADS: usize = 8;
@@ -16,17 +16,17 @@ const TRIES: u32 = 4;
 /// No drive is filled beyond this, since other programs need it too.
 const RESERVE: u64 = 1 << 30;
 
-pub struct Couriers(Sender<(usize, Weak<()>, Sender<Arrival>)>);
+pub struct Downloaders(Sender<(usize, Weak<()>, Sender<Arrival>)>);
 
-impl Couriers {
+impl Downloaders {
     pub fn start(catalog: &Arc<Catalog>) -> Result<Self> {
-        let (sender, errands) = channel::<(usize, Weak<()>, Sender<Arrival>)>();
-        let shared = Arc::new((Mutex::new(errands), AtomicBool::new(false)));
+        let (sender, downloads) = channel::<(usize, Weak<()>, Sender<Arrival>)>();
+        let shared = Arc::new((Mutex::new(downloads), AtomicBool::new(false)));
         for _ in 0..THREADS {
             let (catalog, shared) = (catalog.clone(), shared.clone());
             let work = move || {
-                let errands = std::iter::from_fn(|| shared.0.lock().ok()?.recv().ok());
-                for (piece, _, reply) in errands.filter(|(_, ticket, _)| ticket.strong_count() > 0) {
+                let downloads = std::iter::from_fn(|| shared.0.lock().ok()?.recv().ok());
+                for (piece, _, reply) in downloads.filter(|(_, cancel_token, _)| cancel_token.strong_count() > 0) {
                     let runs = match catalog.fetch_expert(piece) {
                         Ok(runs) => runs,
                         Err(error) => {
@@ -35,7 +35,7 @@ impl Couriers {
                         }
                     };
                     if let Err(error) =
-                        catalog.shelf_for(piece).and_then(|drive| catalog.keep_runs(piece, drive, &runs))
+                        catalog.drive_for(piece).and_then(|drive| catalog.keep_runs(piece, drive, &runs))
                         && !shared.1.swap(true, Relaxed)
                     {
                         tracing::warn!("fetched experts can't be kept, and will be fetched again: {error}");
@@ -45,15 +45,15 @@ impl Couriers {
                         .for_each(|(run, bytes)| drop(reply.send((Part { piece, run }, Ok(bytes)))));
                 }
             };
-            let started = std::thread::Builder::new().name("courier".into()).spawn(work);
+            let started = std::thread::Builder::new().name("downloader".into()).spawn(work);
             started.map_err(|cause| StorageError::System { what: "start a thread for the hub".into(), cause })?;
         }
         Ok(Self(sender))
     }
 
     /// `reply` gets the piece's runs, or one error.
-    pub fn send(&self, piece: usize, ticket: &Ticket, reply: &Sender<Arrival>) {
-        self.0.send((piece, Arc::downgrade(ticket), reply.clone())).ok();
+    pub fn send(&self, piece: usize, cancel_token: &CancelToken, reply: &Sender<Arrival>) {
+        self.0.send((piece, Arc::downgrade(cancel_token), reply.clone())).ok();
     }
 }
 
@@ -87,7 +87,7 @@ impl Catalog {
 
     /// Our drives that have room take turns, so that a layer's experts can be read from all at once. A copy that has
     /// failed is replaced where it is.
-    pub(crate) fn shelf_for(&self, piece: usize) -> Result<usize> {
+    pub(crate) fn drive_for(&self, piece: usize) -> Result<usize> {
         let (own, drives, len) = (self.store.claim_own()?, &self.store.drives, self.pieces[piece].len());
         let ours = || (0..drives.len()).filter(|&drive| drive == own || drives[drive].is_ours);
         let has_room = |&drive: &usize| {

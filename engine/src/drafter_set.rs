@@ -7,7 +7,7 @@ use deltafin_drafters::{DSparkBlueprint, DraftError, Drafter, Lookup, Needs, Pre
 use deltafin_text::Codec;
 use deltafin_verifier::{Model, Shape};
 
-use crate::drafting::Seat;
+use crate::drafting::Slot;
 use crate::stats::PREDICTION;
 use crate::{DrafterChoice, EngineError, Options, Result, Source};
 
@@ -23,15 +23,15 @@ struct Candidate {
 }
 
 /// The drafters that fit the model and the memory, with their weights still on disk.
-pub struct Roster {
+pub struct DrafterSet {
     choice: DrafterChoice,
     candidates: Vec<Candidate>,
 }
 
-impl Roster {
+impl DrafterSet {
     /// `fits` says whether there is room for drafters with these needs in all.
     pub fn find(options: &Options, source: &Source, shape: &Shape, fits: impl Fn(Needs) -> Result<()>) -> Result<Self> {
-        let mut roster = Self { choice: options.drafter, candidates: Vec::new() };
+        let mut drafter_set = Self { choice: options.drafter, candidates: Vec::new() };
         let installed = source.drafters(options, shape)?;
         let dspark = options.dspark.clone().or(installed.dspark);
         let text = if options.draft_models.is_empty() { installed.text } else { options.draft_models.clone() };
@@ -46,14 +46,14 @@ impl Roster {
         if let Some(folder) = dspark {
             let opened =
                 DSparkBlueprint::open(&folder, shape).map(|open| (open.needs(), Blueprint::DSpark(open.into())));
-            roster.consider("dspark".into(), opened, &fits)?;
+            drafter_set.consider("dspark".into(), opened, &fits)?;
         }
         let mut text: Vec<_> = text.iter().map(|folder| (text_name(folder), TextBlueprint::open(folder))).collect();
         text.sort_by_key(|(_, opened)| opened.as_ref().map_or(0, |open| open.needs().weights));
         for (name, opened) in text {
-            roster.consider(name, opened.map(|open| (open.needs(), Blueprint::Text(open.into()))), &fits)?;
+            drafter_set.consider(name, opened.map(|open| (open.needs(), Blueprint::Text(open.into()))), &fits)?;
         }
-        Ok(roster)
+        Ok(drafter_set)
     }
 
     fn consider(
@@ -77,13 +77,13 @@ impl Roster {
         self.candidates.iter().fold(Needs::default(), |all, candidate| all + candidate.needs)
     }
 
-    pub fn load(self, model: &Model, on_card: bool, codec: &Codec) -> Result<Vec<Seat>> {
-        let mut seats = Vec::new();
+    pub fn load(self, model: &Model, on_card: bool, codec: &Codec) -> Result<Vec<Slot>> {
+        let mut slots = Vec::new();
         if self.choice != DrafterChoice::Off {
-            seats.push(Seat::new(PREDICTION.into(), Box::new(Prediction::default()), true));
+            slots.push(Slot::new(PREDICTION.into(), Box::new(Prediction::default()), true));
         }
         if matches!(self.choice, DrafterChoice::Auto | DrafterChoice::Lookup) {
-            seats.push(Seat::new("lookup".into(), Box::new(Lookup::default()), true));
+            slots.push(Slot::new("lookup".into(), Box::new(Lookup::default()), true));
         }
         for Candidate { name, blueprint, .. } in self.candidates {
             let loaded: std::result::Result<Box<dyn Drafter>, _> = match blueprint {
@@ -93,11 +93,11 @@ impl Roster {
                 }
             };
             match loaded {
-                Ok(drafter) => seats.push(Seat::new(name, drafter, false)),
+                Ok(drafter) => slots.push(Slot::new(name, drafter, false)),
                 Err(cause) => do_without(self.choice, &name, cause)?,
             }
         }
-        Ok(seats)
+        Ok(slots)
     }
 }
 

@@ -8,32 +8,32 @@ use deltafin_kernels::Bytes;
 
 use super::schedule::Rank;
 use super::slab::Slabs;
-use super::transfer::{Landing, Sample, Transfer, fault};
+use super::transfer::{ReadBuffer, Sample, Transfer, fault};
 use crate::catalog::{Copies, Part, any_copy, each_copy};
 use crate::{Catalog, Result, StorageError};
 
-/// Reads are cancelled when their ticket is dropped.
-pub type Ticket = Arc<()>;
+/// Reads are cancelled when their cancel token is dropped.
+pub type CancelToken = Arc<()>;
 pub type Arrival = (Part, Result<Bytes>);
 
-pub struct Order {
+pub struct ReadRequest {
     pub part: Part,
     pub rank: Rank,
     pub slabs: Slabs,
     pub reply: Sender<Arrival>,
-    pub ticket: Weak<()>,
+    pub cancel_token: Weak<()>,
 }
 
-pub struct Job {
-    pub order: Order,
+pub struct PendingRead {
+    pub request: ReadRequest,
     /// Those still to be tried.
     pub copies: Copies,
     /// Copies that were all zeros, which a tensor of the trunk may be. They are at fault if another copy isn't.
     doubted: Copies,
-    /// Whether one copy must give it all, so that a fault can be laid at its door.
+    /// Whether one copy must give it all, so that a fault can be blamed on it.
     is_unsplit: bool,
     len: usize,
-    pub landing: Option<Arc<Landing>>,
+    pub buffer: Option<Arc<ReadBuffer>>,
     /// The copy that gave the first part.
     first: Copies,
     taken: usize,
@@ -47,18 +47,18 @@ pub enum Verdict {
     Faulty(Copies, StorageError),
 }
 
-impl Job {
-    pub fn new(catalog: &Catalog, order: Order) -> Self {
-        let (piece, all) = (&catalog.pieces[order.part.piece], catalog.copies(order.part));
+impl PendingRead {
+    pub fn new(catalog: &Catalog, request: ReadRequest) -> Self {
+        let (piece, all) = (&catalog.pieces[request.part.piece], catalog.copies(request.part));
         let copies = Some(all & !piece.failed.load(Relaxed)).filter(|&sound| sound != 0).unwrap_or(all);
-        let len = piece.run(order.part.run).0.len as usize;
+        let len = piece.run(request.part.run).0.len as usize;
         Self {
-            order,
+            request,
             copies,
             doubted: 0,
             is_unsplit: false,
             len,
-            landing: None,
+            buffer: None,
             first: 0,
             taken: 0,
             arrived: 0,
@@ -67,7 +67,7 @@ impl Job {
     }
 
     pub fn is_wanted(&self) -> bool {
-        self.order.ticket.strong_count() > 0
+        self.request.cancel_token.strong_count() > 0
     }
 
     pub fn left(&self) -> u64 {
@@ -80,25 +80,25 @@ impl Job {
     }
 
     pub fn take(&mut self, catalog: &Catalog, drive: usize, bytes: u64) -> Result<Transfer> {
-        let (part, copy) = (self.order.part, each_copy(self.sources() & any_copy(drive)).next().unwrap_or(0));
-        let landing = match &self.landing {
-            Some(landing) => landing.clone(),
+        let (part, copy) = (self.request.part, each_copy(self.sources() & any_copy(drive)).next().unwrap_or(0));
+        let buffer = match &self.buffer {
+            Some(buffer) => buffer.clone(),
             None => {
                 self.first = copy;
-                self.landing
-                    .insert(Landing::new(&self.order.slabs, catalog.locate(part, copy).1, self.len as u64)?)
+                self.buffer
+                    .insert(ReadBuffer::new(&self.request.slabs, catalog.locate(part, copy).1, self.len as u64)?)
                     .clone()
             }
         };
-        let (piece, bytes) = (&catalog.pieces[part.piece], self.taken..landing.cut(self.taken, bytes));
+        let (piece, bytes) = (&catalog.pieces[part.piece], self.taken..buffer.cut(self.taken, bytes));
         self.taken = bytes.end;
         let minds_zeros = piece.is_expert() || (self.copies | self.doubted).count_ones() > 1;
-        Ok(Transfer { part, copy, landing, bytes, minds_zeros, sums: piece.sums.get().is_some() })
+        Ok(Transfer { part, copy, buffer, bytes, minds_zeros, sums: piece.sums.get().is_some() })
     }
 
     /// Starts again in fresh memory, as reads into the old may still be under way.
     pub fn restart(&mut self, without: Copies) {
-        (self.copies, self.landing, self.taken, self.arrived) = (self.copies & !without, None, 0, 0);
+        (self.copies, self.buffer, self.taken, self.arrived) = (self.copies & !without, None, 0, 0);
         self.samples.clear();
     }
 
@@ -109,7 +109,7 @@ impl Job {
             return Verdict::Pending;
         }
         self.samples.sort_by_key(|sample| sample.from);
-        let (part, mut sum) = (self.order.part, self.samples[0].sum.clone());
+        let (part, mut sum) = (self.request.part, self.samples[0].sum.clone());
         self.samples[1..].iter().for_each(|sample| sum.combine(&sample.sum));
         let zeros = self.samples.iter().filter(|sample| sample.is_zero).count();
         let (is_zero, is_unchecked) = (zeros == self.samples.len(), catalog.pieces[part.piece].sums.get().is_none());
@@ -124,12 +124,12 @@ impl Job {
         } else if is_zero && is_unchecked && self.copies != self.first {
             self.doubted |= self.first;
             self.restart(self.first);
-        } else if let Some(landing) = self.landing.take() {
+        } else if let Some(buffer) = self.buffer.take() {
             for copy in each_copy(self.doubted).filter(|_| !is_zero) {
                 catalog.pass_over(part, copy, &catalog.complain(part, copy, 0, "is all zeros"));
             }
-            // SAFETY: every byte has arrived, and the job gives out no more transfers.
-            return Verdict::Sound(unsafe { landing.finish() });
+            // SAFETY: every byte has arrived, and the read gives out no more transfers.
+            return Verdict::Sound(unsafe { buffer.finish() });
         }
         Verdict::Pending
     }

@@ -12,7 +12,7 @@ const LEARNING_RATE: f32 = 0.05;
 const RETRIAL: usize = 16;
 
 #[derive(Default)]
-pub struct Foresight {
+pub struct PrefetchPredictor {
     /// How often a row's first guess is right, its second, and so on.
     precision: Vec<f32>,
     /// Each row's guesses, the surest first.
@@ -21,7 +21,7 @@ pub struct Foresight {
     passes: usize,
 }
 
-impl Foresight {
+impl PrefetchPredictor {
     fn trusted(&self) -> usize {
         let mut allowed = WASTE * self.precision.len() as f32;
         let affordable = |precision: &&f32| {
@@ -62,13 +62,13 @@ mod tests {
     #[test]
     fn it_reads_the_guesses_that_come_true_and_stops_asking_where_none_do() {
         let routes = Routes { per_row: 4, experts: vec![0, 1, 2, 3], weights: vec![0.1, 0.4, 0.2, 0.3] };
-        let mut foresight = Foresight::default();
+        let mut predictor = PrefetchPredictor::default();
         let mut after = |needed: [bool; 4]| {
             for _ in 0..100 {
-                foresight.guess(&routes);
-                foresight.score(&needed);
+                predictor.guess(&routes);
+                predictor.score(&needed);
             }
-            (foresight.guess(&routes), (0..32).filter(|_| foresight.wants_a_guess()).count())
+            (predictor.guess(&routes), (0..32).filter(|_| predictor.wants_a_guess()).count())
         };
         assert_eq!(after([false, true, false, true]), (vec![1, 3], 32));
         assert_eq!(after([false; 4]), (vec![], 2));

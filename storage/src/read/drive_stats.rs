@@ -15,7 +15,7 @@ const RETRIAL: Duration = Duration::from_secs(2);
 /// A trial holds a layer up, so a slow drive waits this many times what its last read took.
 const TRIAL_SPACING: u32 = 100;
 
-pub struct Pace {
+pub struct DriveStats {
     pub reads: usize,
     pub in_flight: u64,
     pub bytes_read: u64,
@@ -34,7 +34,7 @@ pub struct Pace {
     rests_until: Instant,
 }
 
-impl Pace {
+impl DriveStats {
     pub fn new(speed: Option<f64>, now: Instant) -> Self {
         let recent_bytes = speed.unwrap_or(FIRST_GUESS) * GUESS_SECONDS;
         Self {

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use crate::config::read_json_text;
 use crate::{Config, Result, StorageError, files, records};
 
-const MAX_LEDGER_BYTES: u64 = 1 << 30;
+const MAX_FILE_BYTES: u64 = 1 << 30;
 
 pub type Sums = HashMap<Box<str>, Box<[u32]>>;
 
@@ -52,7 +52,7 @@ pub fn append<'a>(drive: &Path, entries: impl IntoIterator<Item = (&'a str, &'a 
 /// Adds a drive's checksums to those of the drives before it, with which they must agree.
 pub fn load(drive: &Path, config: &Config, all: &mut Sums) -> Result<()> {
     let path = path(drive);
-    let text = match read_json_text(&path, MAX_LEDGER_BYTES) {
+    let text = match read_json_text(&path, MAX_FILE_BYTES) {
         Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => return Ok(()),
         other => other.map_err(StorageError::unreadable(&path))?,
     };

@@ -8,43 +8,43 @@ use deltafin_kernels::{Bytes, Mlp};
 
 use crate::Result;
 use crate::catalog::Part;
-use crate::hub::Couriers;
-use crate::read::{Arrival, Rank, Readers, Slabs, Ticket, wait};
+use crate::hub::Downloaders;
+use crate::read::{Arrival, CancelToken, Rank, Readers, Slabs, wait};
 
 pub struct Sources {
     pub readers: Arc<Readers>,
     slabs: Slabs,
     /// Started when the hub is first needed.
-    couriers: Option<Couriers>,
+    downloaders: Option<Downloaders>,
     pub reads: u64,
 }
 
 impl Sources {
     pub fn new(readers: Arc<Readers>, slabs: Slabs) -> Self {
-        Self { readers, slabs, couriers: None, reads: 0 }
+        Self { readers, slabs, downloaders: None, reads: 0 }
     }
 
-    fn ask_hub(&mut self, piece: usize, ticket: &Ticket, reply: &Sender<Arrival>) -> Result<()> {
-        let couriers = self.couriers.take().map_or_else(|| Couriers::start(self.readers.catalog()), Ok)?;
-        self.couriers.insert(couriers).send(piece, ticket, reply);
+    fn ask_hub(&mut self, piece: usize, cancel_token: &CancelToken, reply: &Sender<Arrival>) -> Result<()> {
+        let downloaders = self.downloaders.take().map_or_else(|| Downloaders::start(self.readers.catalog()), Ok)?;
+        self.downloaders.insert(downloaders).send(piece, cancel_token, reply);
         Ok(())
     }
 }
 
 struct Coming {
-    ticket: Ticket,
+    cancel_token: CancelToken,
     runs: Vec<Option<Bytes>>,
     is_from_hub: bool,
 }
 
-pub struct Flight {
+pub struct InFlightReads {
     pub layer: usize,
     coming: HashMap<usize, Coming>,
     reply: Sender<Arrival>,
     arrivals: Receiver<Arrival>,
 }
 
-impl Flight {
+impl InFlightReads {
     pub fn new(layer: usize) -> Self {
         let (reply, arrivals) = channel();
         Self { layer, coming: HashMap::new(), reply, arrivals }
@@ -61,15 +61,15 @@ impl Flight {
     pub fn read(&mut self, sources: &mut Sources, experts: &[usize], are_guesses: bool) {
         let (catalog, mut reads) = (sources.readers.catalog(), Vec::new());
         for (index, &expert) in experts.iter().enumerate() {
-            let (piece, ticket) = (catalog.layers[self.layer].pieces.start + expert, Ticket::default());
+            let (piece, cancel_token) = (catalog.layers[self.layer].pieces.start + expert, CancelToken::default());
             let (runs, rank) =
                 (catalog.pieces[piece].runs(), if are_guesses { Rank::Guess(index) } else { Rank::Demand });
-            reads.extend((0..runs).map(|run| (Part { piece, run }, rank, ticket.clone())));
-            self.coming.insert(expert, Coming { ticket, runs: vec![None; runs], is_from_hub: false });
+            reads.extend((0..runs).map(|run| (Part { piece, run }, rank, cancel_token.clone())));
+            self.coming.insert(expert, Coming { cancel_token, runs: vec![None; runs], is_from_hub: false });
         }
         if !reads.is_empty() {
             sources.readers.submit(
-                reads.iter().map(|(part, rank, ticket)| (*part, *rank, ticket)),
+                reads.iter().map(|(part, rank, cancel_token)| (*part, *rank, cancel_token)),
                 &sources.slabs,
                 &self.reply,
             );
@@ -81,7 +81,7 @@ impl Flight {
     pub fn confirm(&mut self, sources: &Sources, needed: &[bool]) {
         self.coming.retain(|&expert, _| needed[expert]);
         let first = sources.readers.catalog().layers[self.layer].pieces.start;
-        // The wrong ones that have landed give their memory back before further reads need it.
+        // The wrong ones that have arrived give their memory back before further reads need it.
         for arrival in Vec::from_iter(self.arrivals.try_iter().filter(|(part, _)| needed[part.piece - first])) {
             self.reply.send(arrival).ok();
         }
@@ -91,17 +91,17 @@ impl Flight {
     }
 
     /// Up to `most` experts that have arrived. If `waits`, at least one.
-    pub fn landed(&mut self, sources: &mut Sources, most: usize, waits: bool) -> Result<Vec<(usize, Mlp)>> {
-        let mut landed = Vec::new();
-        while landed.len() < most {
+    pub fn arrived(&mut self, sources: &mut Sources, most: usize, waits: bool) -> Result<Vec<(usize, Mlp)>> {
+        let mut arrived = Vec::new();
+        while arrived.len() < most {
             let arrival = match self.arrivals.try_recv() {
                 Ok(arrival) => arrival,
-                Err(_) if waits && landed.is_empty() => wait(&self.arrivals)?,
+                Err(_) if waits && arrived.is_empty() => wait(&self.arrivals)?,
                 Err(_) => break,
             };
-            landed.extend(self.take(sources, arrival)?);
+            arrived.extend(self.take(sources, arrival)?);
         }
-        Ok(landed)
+        Ok(arrived)
     }
 
     fn take(&mut self, sources: &mut Sources, (part, bytes): Arrival) -> Result<Option<(usize, Mlp)>> {
@@ -119,7 +119,7 @@ impl Flight {
                     tracing::warn!("{error}. Fetching it again");
                 }
                 coming.is_from_hub = true;
-                sources.ask_hub(part.piece, &coming.ticket, &self.reply)?;
+                sources.ask_hub(part.piece, &coming.cancel_token, &self.reply)?;
             }
         }
         let Some(runs) = coming.runs.iter().cloned().collect::<Option<Vec<_>>>() else { return Ok(None) };

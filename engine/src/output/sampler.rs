@@ -7,14 +7,14 @@ use deltafin_text::Guide;
 
 use crate::{Bias, Request, Result, Scored};
 
-pub struct Chooser<'a> {
+pub struct Sampler<'a> {
     bias: &'a Bias,
     /// How often each token has been generated, if that is penalised.
     counts: HashMap<u32, u32>,
     guide: Option<Guide>,
 }
 
-impl<'a> Chooser<'a> {
+impl<'a> Sampler<'a> {
     pub fn new(request: &'a Request) -> Self {
         Self { bias: &request.bias, counts: HashMap::new(), guide: request.guide.clone() }
     }

@@ -57,7 +57,7 @@ impl Record {
     }
 }
 
-pub struct Visit {
+pub struct RequestLog {
     monitor: Arc<Monitor>,
     start: Instant,
     record: Mutex<Record>,
@@ -66,10 +66,10 @@ pub struct Visit {
 pub async fn track(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
     let route = request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str).into();
     let record = Mutex::new(Record { time: unix_seconds(), route, status: 499, ..Record::default() });
-    let visit = Arc::new(Visit { monitor: app.monitor.clone(), start: Instant::now(), record });
-    request.extensions_mut().insert(visit.clone());
+    let log = Arc::new(RequestLog { monitor: app.monitor.clone(), start: Instant::now(), record });
+    request.extensions_mut().insert(log.clone());
     let response = next.run(request).await;
-    let mut record = visit.record();
+    let mut record = log.record();
     record.status = response.status().as_u16();
     record.code = record.code.or(response.extensions().get().and_then(|&ErrorCode(code)| code));
     drop(record);
@@ -80,7 +80,7 @@ fn rounded(seconds: f64) -> f64 {
     (seconds * 1e4).round() / 1e4
 }
 
-impl Visit {
+impl RequestLog {
     fn record(&self) -> MutexGuard<'_, Record> {
         self.record.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -144,7 +144,7 @@ impl Visit {
     }
 }
 
-impl Drop for Visit {
+impl Drop for RequestLog {
     fn drop(&mut self) {
         let record = std::mem::take(&mut *self.record());
         self.monitor.close(Record { seconds: self.age(), ..record });

@@ -1,0 +1,185 @@
+//! All the reads that are waiting or under way, and the state of the drives.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::drive_stats::{DriveStats, STRIKES};
+use super::pending::{PendingRead, ReadRequest, Verdict};
+use super::schedule::{Claim, Rank, pick};
+use super::transfer::{ReadBuffer, Sample, Transfer};
+use crate::catalog::{Copies, Part, any_copy, drive_of, each_copy};
+use crate::{Catalog, Result, StorageError};
+
+/// How long past ten times its due a read may take, if there is another copy to go to and if there is none.
+const PATIENCE: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(20)];
+
+struct Reading {
+    id: u64,
+    copy: Copies,
+    buffer: Arc<ReadBuffer>,
+    bytes: usize,
+    started: Instant,
+    due: Duration,
+}
+
+pub struct ReadQueue {
+    catalog: Arc<Catalog>,
+    pending: Vec<PendingRead>,
+    reading: Vec<Reading>,
+    pub drive_stats: Vec<DriveStats>,
+    /// With any read under way.
+    pub busy: Duration,
+    updated: Instant,
+    next_id: u64,
+}
+
+impl ReadQueue {
+    pub fn new(catalog: Arc<Catalog>) -> Self {
+        let now = Instant::now();
+        let drive_stats = catalog.store.drives.iter().map(|drive| DriveStats::new(drive.speed, now)).collect();
+        Self {
+            catalog,
+            pending: Vec::new(),
+            reading: Vec::new(),
+            drive_stats,
+            busy: Duration::ZERO,
+            updated: now,
+            next_id: 0,
+        }
+    }
+
+    /// Comes before any other call.
+    pub fn advance(&mut self) {
+        let now = Instant::now();
+        self.busy += if self.reading.is_empty() { Duration::ZERO } else { now - self.updated };
+        self.updated = now;
+        self.drive_stats.iter_mut().for_each(|stats| stats.advance(now));
+        self.pending.retain(PendingRead::is_wanted);
+    }
+
+    pub fn add(&mut self, request: ReadRequest) {
+        match PendingRead::new(&self.catalog, request) {
+            read if read.copies == 0 => {
+                drop(read.request.reply.send((read.request.part, Err(self.catalog.absent(read.request.part)))))
+            }
+            read => self.pending.push(read),
+        }
+    }
+
+    pub fn demand_guesses(&mut self) {
+        let guesses = self.pending.iter_mut().filter(|read| matches!(read.request.rank, Rank::Guess(_)));
+        guesses.for_each(|read| read.request.rank = Rank::Demand);
+    }
+
+    /// The copies of all that is still to be handed out.
+    pub fn waiting(&self) -> Copies {
+        self.pending.iter().filter(|read| read.left() > 0).fold(0, |copies, read| copies | read.sources())
+    }
+
+    pub fn next(&mut self, drive: usize) -> Option<(u64, Transfer)> {
+        let resting = (0..self.drive_stats.len())
+            .filter(|&drive| self.drive_stats[drive].is_resting())
+            .fold(0, |all, drive| all | any_copy(drive));
+        let claim = |read: &PendingRead| {
+            let copies = Some(read.sources() & !resting).filter(|&awake| awake != 0).unwrap_or(read.sources());
+            Claim { rank: read.request.rank, copies, left: read.left() }
+        };
+        loop {
+            let open = self.pending.iter().enumerate().filter(|(_, read)| read.left() > 0);
+            let (indexes, claims): (Vec<_>, Vec<_>) = open.map(|(index, read)| (index, claim(read))).unzip();
+            let (chosen, bytes) = pick(drive, &self.drive_stats, &claims)?;
+            match self.pending[indexes[chosen]].take(&self.catalog, drive, bytes) {
+                Ok(transfer) => return Some((self.begin(drive, &transfer), transfer)),
+                Err(error) => self.deliver(indexes[chosen], Err(error)),
+            }
+        }
+    }
+
+    fn begin(&mut self, drive: usize, transfer: &Transfer) -> u64 {
+        let (stats, bytes) = (&mut self.drive_stats[drive], transfer.bytes.len());
+        stats.begin(bytes as u64);
+        let due = Duration::from_secs_f64((stats.in_flight as f64 / stats.speed()).min(10.0));
+        self.next_id += 1;
+        self.reading.push(Reading {
+            id: self.next_id,
+            copy: transfer.copy,
+            buffer: transfer.buffer.clone(),
+            bytes,
+            started: self.updated,
+            due,
+        });
+        self.next_id
+    }
+
+    /// `None` for a transfer into a buffer that its run has given up.
+    fn pending_of(&self, reading: &Reading) -> Option<usize> {
+        self.pending
+            .iter()
+            .position(|read| read.buffer.as_ref().is_some_and(|buffer| Arc::ptr_eq(buffer, &reading.buffer)))
+    }
+
+    /// False if the read had been given up as stalled.
+    pub fn end(&mut self, id: u64, result: Result<Sample>) -> bool {
+        let Some(index) = self.reading.iter().position(|reading| reading.id == id) else { return false };
+        let reading = self.reading.swap_remove(index);
+        self.drive_stats[drive_of(reading.copy)].end(reading.bytes as u64, result.is_ok());
+        let (Some(read), Reading { copy, bytes, .. }) = (self.pending_of(&reading), reading) else { return true };
+        match result.map_or_else(
+            |error| Verdict::Faulty(copy, error),
+            |sample| self.pending[read].arrive(&self.catalog, bytes, sample),
+        ) {
+            Verdict::Pending => {}
+            Verdict::Sound(bytes) => {
+                self.drive_stats[drive_of(copy)].forgive();
+                self.deliver(read, Ok(bytes));
+            }
+            Verdict::Faulty(copy, error) => self.fail(read, copy, error),
+        }
+        true
+    }
+
+    fn deliver(&mut self, read: usize, result: Result<deltafin_kernels::Bytes>) {
+        let ReadRequest { part, reply, .. } = self.pending.remove(read).request;
+        // A send fails only when nobody waits for it any more.
+        reply.send((part, result)).ok();
+    }
+
+    fn fail(&mut self, read: usize, copy: Copies, error: StorageError) {
+        self.drive_stats[drive_of(copy)].strike(1);
+        self.pending[read].restart(copy);
+        match self.pending[read].copies {
+            0 => self.deliver(read, Err(error)),
+            _ => self.catalog.pass_over(self.pending[read].request.part, copy, &error),
+        }
+    }
+
+    fn stalled(&self, part: Part, copy: Copies) -> StorageError {
+        self.catalog.complain(part, copy, 0, "can't be read: the drive has stalled")
+    }
+
+    /// Gives up a read that has taken too long, if there is one, and returns its drive.
+    pub fn give_up_stalled(&mut self) -> Option<usize> {
+        let is_late = |reading: &Reading| {
+            let is_only = self.pending_of(reading).is_some_and(|read| self.pending[read].copies == reading.copy);
+            self.updated - reading.started > PATIENCE[usize::from(is_only)] + 10 * reading.due
+        };
+        let reading = self.reading.swap_remove(self.reading.iter().position(is_late)?);
+        let stats = &mut self.drive_stats[drive_of(reading.copy)];
+        stats.end(reading.bytes as u64, false);
+        stats.strike(STRIKES);
+        if let Some(read) = self.pending_of(&reading) {
+            self.fail(read, reading.copy, self.stalled(self.pending[read].request.part, reading.copy));
+        }
+        Some(drive_of(reading.copy))
+    }
+
+    /// For a drive that has no thread left to read it.
+    pub fn give_up_drive(&mut self, drive: usize) {
+        let copy_there = |read: &PendingRead| each_copy(read.copies & any_copy(drive)).next();
+        while let Some((read, copy)) =
+            self.pending.iter().enumerate().find_map(|(index, read)| Some((index, copy_there(read)?)))
+        {
+            self.fail(read, copy, self.stalled(self.pending[read].request.part, copy));
+        }
+    }
+}
