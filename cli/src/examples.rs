@@ -11,6 +11,8 @@ examples! {
         "Without --model, and until Kimi K3 is installed, the model is the built-in k3-mini: a tiny stand-in, not Kimi K3.",
     RUN: ["deltafin run --chat --prompt 'Who are you?'", "deltafin run --prompt-file main.py --max-new 64 --stats"],
     SERVE: ["deltafin serve --port 8080 --reasoning-effort low", "DELTAFIN_API_KEY=KEY deltafin serve --host 0.0.0.0"],
+    BATCH: ["deltafin batch requests.jsonl --output results.jsonl"]
+        r#"A line: {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {"messages": [...]}}"#,
     TOKENIZE: ["echo '{\"prompt\": \"Hello\"}' | deltafin tokenize"],
     PLAN: ["deltafin plan", "deltafin plan --memory 128G --drive-speed 7 --drive-speed 7 --gpu-memory 24G"],
     SETUP: [

@@ -1,5 +1,6 @@
 //! The `deltafin` and `deltafin-server` programs. Tokens and JSON go to stdout, all else to stderr.
 
+mod batch;
 mod benchmark;
 mod console;
 mod doctor;
@@ -10,6 +11,7 @@ mod meter;
 mod model;
 mod place;
 mod plan;
+mod requests;
 mod run;
 mod serve;
 mod setup;
@@ -36,6 +38,9 @@ enum Command {
     /// Serve an OpenAI-compatible API
     #[command(after_help = examples::SERVE)]
     Serve(serve::Args),
+    /// Answer a file of requests in OpenAI's batch format; the same command resumes it
+    #[command(after_help = examples::BATCH)]
+    Batch(batch::Args),
     /// Read {"prompt": TEXT} or a chat request on stdin, and print {"tokens": [...]}
     #[command(after_help = examples::TOKENIZE)]
     Tokenize(tokenize::Args),
@@ -90,6 +95,7 @@ fn execute(command: Command) -> ExitCode {
     let result = match command {
         Command::Run(args) => run::run(&args),
         Command::Serve(args) => done(serve::serve(args)),
+        Command::Batch(args) => batch::batch(&args),
         Command::Tokenize(args) => done(tokenize::tokenize(&args)),
         Command::Plan(args) => done(plan::plan(&args)),
         Command::Setup(args) => done(setup::setup(&args)),

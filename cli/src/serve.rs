@@ -2,12 +2,11 @@
 
 use std::net::TcpListener;
 
-use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser};
-use deltafin_engine::Options;
-use deltafin_server::{Origin, Server, Settings, Timings};
-use deltafin_text::Effort;
+use clap::builder::RangedU64ValueParser;
+use deltafin_server::{Origin, Server, Settings};
 
-use crate::model::{self, ModelArgs};
+use crate::model::ModelArgs;
+use crate::requests::RequestArgs;
 use crate::{Result, console, signals, size};
 
 const MAX_QUEUE: u64 = 4096;
@@ -27,34 +26,18 @@ pub struct Args {
     /// Let web pages from this origin call the server, such as http://localhost:3000; may be repeated
     #[arg(long, value_name = "ORIGIN")]
     allow_origin: Vec<Origin>,
-    /// The most open connections; further ones get a 503 [default: 240 more than --queue]
+    /// The most open connections; further ones get a 503 [default: 240 more than --queue and --parallel]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=1 << 20))]
     max_connections: Option<usize>,
-    /// The most tokens in one answer, and the limit of a request that sets none
-    #[arg(long, value_name = "N", default_value_t = Settings::default().max_tokens)]
-    max_tokens: usize,
     /// The largest request body
     #[arg(long, value_name = "SIZE", default_value = "128MiB", value_parser = size::parse)]
     max_request_bytes: u64,
-    /// How many requests may wait behind the one that runs; further ones get a 429
+    /// How many requests may wait besides those that run; further ones get a 429
     #[arg(long, value_name = "N", default_value_t = Settings::default().queue)]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(..=MAX_QUEUE))]
     queue: usize,
-    /// The model's name in the API [default: its own]
-    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
-    served_model_name: Option<String>,
-    /// For chats that name no effort: none, minimal, low, medium, high, xhigh or max
-    #[arg(long, value_name = "E", default_value_t)]
-    reasoning_effort: Effort,
-    /// Drop this top-level request field instead of refusing it; may be repeated
-    #[arg(long, value_name = "NAME")]
-    ignore_field: Vec<String>,
-    /// The most replies that are remembered, to answer identical requests without the model; 0 remembers none
-    #[arg(long, value_name = "N", default_value_t = 4096)]
-    response_memo_entries: u64,
-    /// The most memory for those replies; 0 remembers none
-    #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = size::parse)]
-    response_memo_bytes: u64,
+    #[command(flatten)]
+    requests: RequestArgs,
     #[command(flatten)]
     model: ModelArgs,
 }
@@ -73,23 +56,15 @@ pub fn serve(args: Args) -> Result<()> {
              model. Set --api-key or DELTAFIN_API_KEY."
         );
     }
-    let engine = model::open(&Options {
-        response_memo_entries: args.response_memo_entries,
-        response_memo_bytes: args.response_memo_bytes,
-        ..args.model.options()
-    })?;
+    let engine = args.requests.open(args.model.options())?;
     let settings = Settings {
-        model_name: args.served_model_name,
-        max_tokens: args.max_tokens,
         max_request_bytes: usize::try_from(args.max_request_bytes).unwrap_or(usize::MAX),
         queue: args.queue,
-        reasoning_effort: args.reasoning_effort,
-        ignored_fields: args.ignore_field,
         api_key,
         origins: args.allow_origin,
         host: args.host,
-        max_connections: args.max_connections.unwrap_or(args.queue + SPARE_CONNECTIONS),
-        timings: Timings::default(),
+        max_connections: args.max_connections.unwrap_or(args.queue + engine.parallel() + SPARE_CONNECTIONS),
+        ..args.requests.settings()
     };
 
     // A panic's message may quote a request. Its client is told it, and the log is not.

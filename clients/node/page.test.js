@@ -77,12 +77,12 @@ test("a chat streams by keyboard alone, and its figures follow", async (context)
 });
 
 test("a wait is explained, and can be stopped", async (context) => {
-  const { page, server } = await open(context, ["--isa=scalar", "--state-memory=0", "--state-disk=0"], { colorScheme: "dark" });
+  const { page, server } = await open(context, ["--parallel=1", "--isa=scalar", "--state-memory=0", "--state-disk=0"], { colorScheme: "dark" });
   const other = new AbortController();
   const body = JSON.stringify({ prompt: longPrompt(2000), stream: true });
   const busy = await fetch(`${server.url}/v1/completions`, { method: "POST", body, signal: other.signal });
   await say(page, longPrompt(400));
-  await shows(page, "#why", /In the queue, with 1 waiting.*Reading a prompt/);
+  await shows(page, "#why", "In the queue, with 1 waiting in all and 1 running");
   assert.ok(busy.ok);
   other.abort();
   await shows(page, "#why", /^Reading a prompt of \d+ tokens: \d+%, layer \d of 8, about .+ left/);
@@ -93,6 +93,21 @@ test("a wait is explained, and can be stopped", async (context) => {
   assert.equal(await page.getByLabel("Message").inputValue(), longPrompt(400));
   await server.stop();
   await shows(page, "#offline", "not answering");
+});
+
+test("requests that share the model are all shown, and Stop stops only its own", async (context) => {
+  const { page, server } = await open(context, ["--isa=scalar"]);
+  const body = JSON.stringify({ prompt: longPrompt(4000), stream: true });
+  const busy = await fetch(`${server.url}/v1/completions`, { method: "POST", body });
+  await say(page, `# Mine\n${longPrompt(700)}`);
+  await shows(page, "#why", /^Reading a prompt.*shares the model with 1 more/);
+  await shows(page, "#running", /^2 of \d+/);
+  assert.equal(await page.locator("#activity li").count(), 2);
+  await picture(page, "sharing");
+  await page.getByRole("button", { name: "Stop" }).click();
+  await shows(page, "#requests tr", "cancelled");
+  await shows(page, "#running", /^1 of \d+/);
+  await busy.body.cancel();
 });
 
 test("a key is asked for, and kept for the tab", async (context) => {

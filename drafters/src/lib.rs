@@ -56,6 +56,11 @@ pub struct Ask<'a> {
 }
 
 pub trait Drafter: Send {
+    /// Another with the same weights, for a request that runs at the same time. Without one, requests take turns.
+    fn fork(&self) -> Option<Box<dyn Drafter>> {
+        None
+    }
+
     /// A new request starts, with the answer that its client expects. Until the next call, each history continues the one before.
     fn begin(&mut self, _prediction: &[u32]) {}
 
@@ -84,6 +89,18 @@ pub trait Drafter: Send {
     /// Hears of every pass, once its first `rows` rows have been committed.
     fn observe(&mut self, _model: &Model, _sequence: &mut Sequence, _taps: &[Buffer], _rows: usize) -> Result<()> {
         Ok(())
+    }
+
+    /// The same for a pass that it hears of tile by tile. `rows_after` more of its rows are still to come.
+    fn observe_tile(
+        &mut self,
+        model: &Model,
+        sequence: &mut Sequence,
+        taps: &[Buffer],
+        rows: usize,
+        _rows_after: usize,
+    ) -> Result<()> {
+        self.observe(model, sequence, taps, rows)
     }
 
     /// Writes into the sequence whatever it has put off writing.

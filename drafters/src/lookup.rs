@@ -69,6 +69,10 @@ impl Lookup {
 }
 
 impl Drafter for Lookup {
+    fn fork(&self) -> Option<Box<dyn Drafter>> {
+        Some(Box::new(Self::default()))
+    }
+
     fn begin(&mut self, _: &[u32]) {
         self.indexes = KEYS.map(|len| Occurrences { len, newest: HashMap::new(), previous: Vec::new() }).into();
     }

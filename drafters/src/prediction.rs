@@ -50,6 +50,10 @@ impl Prediction {
 }
 
 impl Drafter for Prediction {
+    fn fork(&self) -> Option<Box<dyn Drafter>> {
+        Some(Box::new(Self::default()))
+    }
+
     fn begin(&mut self, prediction: &[u32]) {
         *self = Self { tokens: prediction.to_vec(), ..Self::default() };
         for (end, &token) in (1..).zip(prediction) {

@@ -80,12 +80,12 @@ impl DrafterSet {
     pub fn load(self, model: &Model, on_card: bool, codec: &Codec) -> Result<Vec<Slot>> {
         let mut slots = Vec::new();
         if self.choice != DrafterChoice::Off {
-            slots.push(Slot::new(PREDICTION.into(), Box::new(Prediction::default()), true));
+            slots.push(Slot::new(PREDICTION.into(), Box::new(Prediction::default()), true, 0));
         }
         if matches!(self.choice, DrafterChoice::Auto | DrafterChoice::Lookup) {
-            slots.push(Slot::new("lookup".into(), Box::new(Lookup::default()), true));
+            slots.push(Slot::new("lookup".into(), Box::new(Lookup::default()), true, 0));
         }
-        for Candidate { name, blueprint, .. } in self.candidates {
+        for Candidate { name, blueprint, needs } in self.candidates {
             let loaded: std::result::Result<Box<dyn Drafter>, _> = match blueprint {
                 Blueprint::DSpark(dspark) => dspark.load(model.device(), on_card).map(|dspark| Box::new(dspark) as _),
                 Blueprint::Text(text) => {
@@ -93,7 +93,7 @@ impl DrafterSet {
                 }
             };
             match loaded {
-                Ok(drafter) => slots.push(Slot::new(name, drafter, false)),
+                Ok(drafter) => slots.push(Slot::new(name, drafter, false, needs.fixed)),
                 Err(cause) => do_without(self.choice, &name, cause)?,
             }
         }

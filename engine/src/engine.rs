@@ -1,3 +1,5 @@
+use std::collections::VecDeque;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -8,9 +10,12 @@ use deltafin_text::Codec;
 use deltafin_verifier::{Model, ModelError};
 
 use crate::drafting::Drafting;
-use crate::generate::Generation;
+use crate::events::Blocking;
+use crate::loans::Loans;
 use crate::memo::Replies;
-use crate::output::Output;
+use crate::plan::{Pools, Usage};
+use crate::runner::{Paused, Runner};
+use crate::scores::PromptScores;
 use crate::source::model_root;
 use crate::{
     Admitted, Card, Demands, DrafterChoice, EngineError, Listener, Options, Outcome, Plan, Result, Served, Source,
@@ -22,10 +27,16 @@ const DEFAULT_STATE_DISK: u64 = 16 << 30;
 
 /// A loaded model, and all that generates with it.
 pub struct Engine {
-    model: Model,
+    pub(crate) model: Model,
     pub(crate) drafting: Drafting,
-    prefixes: Prefixes,
+    pub(crate) prefixes: Prefixes,
     pub(crate) replies: Replies,
+    pub(crate) scores: PromptScores,
+    /// The oldest first.
+    pub(crate) paused: VecDeque<Paused>,
+    pub(crate) pools: Pools,
+    loans: Loans,
+    parallel: usize,
     served: Arc<Served>,
     demands: Demands,
     isa: Isa,
@@ -35,7 +46,9 @@ impl Engine {
     /// Everything that can be wrong with the options or the files' layout is found before any weight is read.
     pub fn open(options: &Options) -> Result<Self> {
         options.check()?;
-        let (source, mut card, mut may_pack) = (Source::find(options)?, Card::find(options)?, true);
+        let source = Source::find(options)?;
+        let mut card = Card::find(options)?;
+        let mut may_pack = true;
         loop {
             match Self::load(source.clone(), card.as_ref(), options, may_pack) {
                 Err(EngineError::Model(ModelError::Storage(error @ StorageError::Unpackable))) if may_pack => {
@@ -58,11 +71,13 @@ impl Engine {
         survey.demands.card = card.map(|card| card.budget);
         let codec = Codec::open(survey.source.meta())?;
         check_vocabulary(&survey.source, &codec, survey.demands.shape.vocab)?;
-        let (plan, drafter_set) = survey.plan_with_drafters(budget(options.memory)?, options, may_pack)?;
+        let (plan, pools, drafter_set) = survey.plan_with_drafters(budget(options.memory)?, options, may_pack)?;
         let trace = options.router_trace.as_deref().map(Trace::create).transpose()?;
 
-        let (Survey { source, blueprint, demands, .. }, spine) = (survey, options.spine);
-        let (shape, isa) = (demands.shape.clone(), cpu.isa());
+        let Survey { source, blueprint, demands, .. } = survey;
+        let spine = options.spine;
+        let shape = demands.shape.clone();
+        let isa = cpu.isa();
         let name = source.served_name(&shape);
         let threads = format!("{} threads ({isa})", cpu.threads());
         let (device, processors): (Arc<dyn Device>, _) = match card.filter(|_| plan.card.is_some()) {
@@ -83,6 +98,7 @@ impl Engine {
             &blueprint.weights.identity,
         );
         let mut model = blueprint.load(device, &plan.trunk, plan.expert_cache)?;
+        model.set_tile_rows(pools.tile_rows);
         model.experts.trace = trace;
         model.experts.usage.is_recorded = !options.records_no_use;
         let slots = drafter_set.load(&model, plan.card.as_ref().is_some_and(|card| card.holds_drafters), &codec)?;
@@ -96,20 +112,32 @@ impl Engine {
             prefixes = prefixes.beside(model.device().clone(), host, card.marks);
         }
         let replies = Replies::new(options.response_memo_entries, options.response_memo_bytes);
-        let (stand_in, drafts) = (source.stand_in, options.drafter != DrafterChoice::Off);
         let served = Arc::new(Served {
             name,
-            stand_in,
+            stand_in: source.stand_in,
             context: plan.context,
             vocab: shape.vocab,
             codec,
-            drafts,
+            drafts: options.drafter != DrafterChoice::Off,
             spine,
             processors,
             plan,
             drives: model.experts.gauge(),
         });
-        Ok(Self { model, drafting, prefixes, replies, served, demands, isa })
+        Ok(Self {
+            model,
+            drafting,
+            prefixes,
+            replies,
+            scores: PromptScores::default(),
+            paused: VecDeque::new(),
+            pools,
+            loans: Loans::default(),
+            parallel: pools.parallel(),
+            served,
+            demands,
+            isa,
+        })
     }
 
     pub fn demands(&self) -> &Demands {
@@ -129,35 +157,45 @@ impl Engine {
         self.served.clone()
     }
 
-    /// A cancelled request is no error: its outcome holds what was generated.
-    pub fn generate(&mut self, Admitted(request): &Admitted, listener: &mut dyn Listener) -> Result<Outcome> {
-        let (before, codec) = (self.replies.get(request), &self.served.codec);
-        if let Some(transcript) = before.as_ref().filter(|transcript| transcript.answers(request)) {
-            return transcript.replay(request, codec, listener);
+    /// The most requests that a [`Queue`](crate::Queue) runs at once. By default, as many as there is memory for.
+    pub fn parallel(&self) -> usize {
+        self.parallel
+    }
+
+    /// Requests that there is no memory for still wait.
+    pub fn set_parallel(&mut self, requests: NonZeroUsize) {
+        self.parallel = requests.get();
+    }
+
+    /// Runs one request alone. A cancelled request is no error: its outcome holds what was generated.
+    pub fn generate(&mut self, request: &Admitted, listener: &mut dyn Listener) -> Result<Outcome> {
+        let served = self.served();
+        let mut result = None;
+        let mut runner = Runner::new(self, &served, None);
+        runner.add(request.clone(), 0, Box::new(Blocking { listener, result: &mut result }));
+        while !runner.is_idle() {
+            runner.step();
         }
-        self.drafting.begin(request);
-        let generation = Generation {
-            model: &mut self.model,
-            drafting: &mut self.drafting,
-            prefixes: &mut self.prefixes,
-            chunk_rows: self.served.plan.chunk_rows,
-            output: Output::new(request, codec, before.as_deref(), listener)?,
-            stats: Stats {
-                device: if self.served.plan.card.is_some() { "cuda" } else { "cpu" },
-                isa: self.isa.name(),
-                spine: self.served.spine.name(),
-                ..Stats::default()
-            },
-        };
-        let (outcome, transcript) = generation.run().inspect_err(|error| {
-            // Another program may have taken memory on the card, and the cache there is what can be spared.
-            if matches!(error, EngineError::Model(ModelError::Device(_))) {
-                self.model.experts.vacate_card();
-            }
-        })?;
-        self.replies.keep(request, transcript);
-        self.model.experts.usage.save(false);
-        Ok(outcome)
+        drop(runner);
+        result.expect("every request ends with a result")
+    }
+
+    pub(crate) fn layers(&self) -> usize {
+        self.demands.shape.layers.len()
+    }
+
+    pub(crate) fn blank_stats(&self) -> Stats {
+        Stats {
+            device: if self.served.plan.card.is_some() { "cuda" } else { "cpu" },
+            isa: self.isa.name(),
+            spine: self.served.spine.name(),
+            ..Stats::default()
+        }
+    }
+
+    /// Borrows the memory for this, and gives back what it doesn't need.
+    pub(crate) fn cover(&mut self, usage: Usage) {
+        self.loans.cover(usage, &self.pools, &self.demands.footprint, &mut self.model);
     }
 }
 

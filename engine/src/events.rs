@@ -15,7 +15,8 @@ pub struct Progress {
     pub layers: usize,
 }
 
-/// A finished pass: over a chunk of the prompt, or over the last token and drafts.
+/// A finished pass: over a chunk of the prompt, or over the last token and drafts. A request hears of its own rows, and
+/// of all the time and experts of the layers that it shared.
 #[derive(Clone, Debug)]
 pub struct Pass {
     pub is_prompt: bool,
@@ -45,6 +46,12 @@ pub struct Scored {
     pub top: Vec<(u32, f64)>,
 }
 
+impl Scored {
+    pub(crate) fn bytes(&self) -> usize {
+        size_of_val(self) + size_of_val(&self.top[..])
+    }
+}
+
 #[derive(Clone, Debug)]
 pub enum Event {
     Progress(Progress),
@@ -68,9 +75,48 @@ pub trait Listener {
     /// Asked between layers.
     fn cancelled(&self) -> bool;
 
-    /// Asked between a prompt's layers once the request is cancelled: whether to go on, to save this prefix.
+    /// Asked between a prompt's layers once the request is cancelled: whether to go on at the lowest priority, to save
+    /// this prefix.
     fn worth_saving(&self, _prefix: &[u32]) -> bool {
         false
+    }
+}
+
+/// Whoever a generation is for.
+pub(crate) trait Caller: Listener {
+    /// Whether an unfinished reply is worth keeping on the disk.
+    fn may_retry(&self) -> bool;
+
+    fn finished(&mut self, result: crate::Result<Outcome>);
+}
+
+/// A caller that waits for its result on the model's own thread.
+pub(crate) struct Blocking<'a> {
+    pub listener: &'a mut dyn Listener,
+    pub result: &'a mut Option<crate::Result<Outcome>>,
+}
+
+impl Listener for Blocking<'_> {
+    fn event(&mut self, event: Event) {
+        self.listener.event(event);
+    }
+
+    fn cancelled(&self) -> bool {
+        self.listener.cancelled()
+    }
+
+    fn worth_saving(&self, prefix: &[u32]) -> bool {
+        self.listener.worth_saving(prefix)
+    }
+}
+
+impl Caller for Blocking<'_> {
+    fn may_retry(&self) -> bool {
+        true
+    }
+
+    fn finished(&mut self, result: crate::Result<Outcome>) {
+        *self.result = Some(result);
     }
 }
 
@@ -100,7 +146,7 @@ pub struct Outcome {
     pub logprobs: Vec<f64>,
     pub finish: Finish,
     pub reasoning_tokens: usize,
-    /// BLAKE3 of the F32 logits at every position that was computed for this reply.
+    /// BLAKE3 of the F32 logits at every position of this reply that the memo did not give.
     pub logits_digest: String,
     pub stats: Stats,
 }

@@ -1,4 +1,4 @@
-//! From token ids to text deltas: the loop that drafts, verifies and commits, and the queue in front of it.
+//! From token ids to text deltas: the loop that takes all requests through the layers, and the queue in front of it.
 
 mod budget;
 mod card;
@@ -8,15 +8,19 @@ mod engine;
 mod error;
 mod events;
 mod forecast;
-mod generate;
+mod generation;
+mod landmarks;
+mod loans;
 mod memo;
 mod options;
 mod output;
 mod plan;
 mod policy;
-mod prefill;
 mod queue;
 mod request;
+mod runner;
+mod scheduler;
+mod scores;
 mod source;
 mod stats;
 mod survey;
@@ -32,7 +36,7 @@ pub use events::{Event, Finish, Listener, Outcome, Pass, Progress, Scored, Token
 pub use forecast::{CardSpeeds, Forecast, Speeds};
 pub use options::{DrafterChoice, Options, Spine};
 pub use plan::{CardPlan, Plan};
-pub use queue::{Client, Queue, QueueFull, Submitted};
+pub use queue::{Client, Load, Queue, QueueFull, QueueSettings, Submitted};
 pub use request::{Admitted, Bias, Refusal, Request, Served};
 pub use source::{Source, install_folder};
 pub use stats::{DrafterStats, DriveStats, Phase, Stats};

@@ -1,10 +1,12 @@
 //! The response memo. Output is greedy, so a request's tokens need never be computed twice.
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use deltafin_kv::Memo;
 use deltafin_text::Codec;
 
+use crate::events::Blocking;
 use crate::output::Output;
 use crate::{Listener, Outcome, Request, Result, Scored, Stats};
 
@@ -25,9 +27,16 @@ impl Transcript {
     }
 
     /// Gives a reply that it [answers](Self::answers), without the model.
-    pub fn replay(&self, request: &Request, codec: &Codec, listener: &mut dyn Listener) -> Result<Outcome> {
+    pub fn replay(&self, request: Request, codec: &Codec, listener: &mut dyn Listener) -> Result<Outcome> {
         let stats = Stats { cached_tokens: request.prompt.ids.len(), ..Stats::default() };
-        Ok(Output::new(request, codec, Some(self), listener)?.finish(stats).0)
+        let mut unused = None;
+        let mut output = Output::new(Rc::new(request), codec, Box::new(Blocking { listener, result: &mut unused }));
+        output.replay(self, None)?;
+        Ok(output.finish(stats))
+    }
+
+    pub fn len(&self) -> usize {
+        self.prompt.len() + self.reply.len()
     }
 
     fn tokens(&self) -> impl Iterator<Item = &Scored> {
@@ -48,17 +57,17 @@ impl Replies {
     }
 
     /// Unless a longer one is known.
-    pub fn keep(&self, request: &Request, transcript: Transcript) {
-        let known = self.get(request).map_or(0, |known| known.tokens().count());
-        if let Some(memo) = self.0.as_ref().filter(|_| transcript.tokens().count() > known) {
-            let bytes = transcript.tokens().map(|token| size_of_val(token) + size_of_val(&token.top[..])).sum();
-            memo.insert(key(request), transcript, bytes);
+    pub fn keep(&self, request: &Request, transcript: &Transcript) {
+        let known = self.get(request).map_or(0, |known| known.len());
+        if let Some(memo) = self.0.as_ref().filter(|_| transcript.len() > known) {
+            let bytes = transcript.tokens().map(Scored::bytes).sum();
+            memo.insert(key(request), transcript.clone(), bytes);
         }
     }
 }
 
 /// Of all that decides a reply's tokens, but for their limit.
-fn key(request: &Request) -> [u8; 32] {
+pub fn key(request: &Request) -> [u8; 32] {
     let Request { prompt, max_new: _, ignore_eos, stop, bias, guide, single_call, top_logprobs, echo, prediction: _ } =
         request;
     let guide = guide.as_ref().map(|guide| guide.description());

@@ -3,7 +3,7 @@
 use deltafin_storage::DriveGauge;
 use deltafin_text::{Codec, Grammar, Guide, Prompt};
 
-use crate::prefill::raw_landmarks;
+use crate::landmarks::raw_landmarks;
 use crate::{Plan, Spine};
 
 /// What is added to the logits before the best is chosen.
@@ -119,7 +119,7 @@ impl Served {
         }
         request.max_new = request.max_new.min(self.context - ids.len());
         if request.prompt.grammar == Grammar::Raw {
-            request.prompt.landmarks = raw_landmarks(ids, self.codec.tokenizer());
+            request.prompt.landmarks = raw_landmarks(ids, request.scores_prompt(), self.codec.tokenizer());
         }
         Ok(Admitted(request))
     }

@@ -8,8 +8,10 @@ use serde::Serialize;
 use crate::Pass;
 
 pub(crate) const PREDICTION: &str = "prediction";
+const OTHER: &str = "drafting_and_other";
 
-/// The work of reading the prompt, which yields the first token, or of generating the rest.
+/// The work of reading the prompt, which yields the first token, or of generating the rest. Its times and reads
+/// include those of the requests that ran beside it.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Phase {
     pub seconds: f64,
@@ -56,36 +58,70 @@ pub struct Stats {
     pub drives: Vec<DriveStats>,
 }
 
-/// The model's running totals at one moment.
-pub(crate) struct Tally {
+/// The model's clock and counts at one moment.
+pub(crate) struct Stopwatch {
     at: Instant,
-    traffic: Traffic,
     hits: [u64; 2],
     times: Vec<(&'static str, f64)>,
 }
 
-impl Tally {
-    pub fn of(model: &Model) -> Self {
-        Self { at: Instant::now(), traffic: model.experts.traffic(), hits: model.experts.hits(), times: model.times() }
+impl Stopwatch {
+    pub fn start(model: &Model) -> Self {
+        Self { at: Instant::now(), hits: model.experts.hits(), times: model.times() }
     }
 
-    fn stages_since(&self, model: &Model) -> impl Iterator<Item = (&'static str, f64)> {
+    fn stages(&self, model: &Model) -> impl Iterator<Item = (&'static str, f64)> {
         model.times().into_iter().zip(&self.times).map(|((stage, now), (_, before))| (stage, now - before))
     }
 
-    /// What has happened since, as one pass.
-    pub fn pass(&self, model: &Model, is_prompt: bool, rows: usize, kept: usize) -> Pass {
+    /// What has happened since, as a pass of no rows.
+    pub fn read(&self, model: &Model) -> Pass {
         let [cache_hits, experts_needed] = [0, 1].map(|count| model.experts.hits()[count] - self.hits[count]);
-        let (seconds, mut stages) = (self.at.elapsed().as_secs_f64(), Vec::from_iter(self.stages_since(model)));
-        stages.push(("drafting_and_other", (seconds - stages.iter().map(|(_, spent)| spent).sum::<f64>()).max(0.0)));
-        Pass { is_prompt, rows, kept, seconds, stages, experts_needed, cache_hits }
+        let seconds = self.at.elapsed().as_secs_f64();
+        let mut stages = Vec::from_iter(self.stages(model));
+        stages.push((OTHER, (seconds - stages.iter().map(|(_, spent)| spent).sum::<f64>()).max(0.0)));
+        Pass { seconds, stages, experts_needed, cache_hits, ..Pass::empty(false) }
+    }
+}
+
+impl Pass {
+    pub(crate) fn empty(is_prompt: bool) -> Self {
+        Self { is_prompt, rows: 0, kept: 0, seconds: 0.0, stages: Vec::new(), experts_needed: 0, cache_hits: 0 }
+    }
+
+    /// Adds the time and the experts of another.
+    pub(crate) fn add_cost(&mut self, other: &Self) {
+        self.seconds += other.seconds;
+        self.experts_needed += other.experts_needed;
+        self.cache_hits += other.cache_hits;
+        self.stages.extend(other.stages.iter().skip(self.stages.len()).map(|&(stage, _)| (stage, 0.0)));
+        self.stages.iter_mut().zip(&other.stages).for_each(|(own, other)| own.1 += other.1);
+    }
+
+    /// Without the drafters' and the listeners'.
+    pub(crate) fn model_seconds(&self) -> f64 {
+        self.stages.iter().filter(|(stage, _)| *stage != OTHER).map(|(_, seconds)| seconds).sum()
+    }
+}
+
+/// The same with the drives' totals.
+pub(crate) struct Tally {
+    stopwatch: Stopwatch,
+    traffic: Traffic,
+}
+
+impl Tally {
+    pub fn of(model: &Model) -> Self {
+        Self { stopwatch: Stopwatch::start(model), traffic: model.experts.traffic() }
     }
 }
 
 impl Stats {
     /// Completes a phase with what has happened since its start, and adds its reads to the drives'.
     pub(crate) fn close(&mut self, passes: u64, start: &Tally, model: &Model) -> Phase {
-        let (before, after, mut bytes_read) = (&start.traffic, model.experts.traffic(), 0);
+        let before = &start.traffic;
+        let after = model.experts.traffic();
+        let mut bytes_read = 0;
         for (index, drive) in after.drives.into_iter().enumerate() {
             let bytes = drive.bytes_read - before.drives.get(index).map_or(0, |drive| drive.bytes_read);
             match self.drives.get_mut(index) {
@@ -95,13 +131,13 @@ impl Stats {
             bytes_read += bytes;
         }
         Phase {
-            seconds: start.at.elapsed().as_secs_f64(),
+            seconds: start.stopwatch.at.elapsed().as_secs_f64(),
             experts_needed: after.experts_needed - before.experts_needed,
             expert_reads: after.expert_reads - before.expert_reads,
             bytes_read,
             reading_seconds: after.reading_seconds - before.reading_seconds,
             passes,
-            stages: start.stages_since(model).collect(),
+            stages: start.stopwatch.stages(model).collect(),
         }
     }
 

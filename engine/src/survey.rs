@@ -2,9 +2,10 @@
 
 use deltafin_drafters::Needs;
 use deltafin_storage::{Config, Footprint, Store};
-use deltafin_verifier::{Blueprint, Shape};
+use deltafin_verifier::{Blueprint, RowBytes, Shape};
 
 use crate::drafter_set::DrafterSet;
+use crate::plan::Pools;
 use crate::{Card, DeviceChoice, Isa, Options, Plan, Result, Source, Spine};
 
 /// A packed trunk wins where memory is short, or slower than the unpacking: with AVX-512, or with this many threads.
@@ -15,6 +16,7 @@ const THREADS_THAT_OUTRUN_MEMORY: usize = 8;
 pub struct Demands {
     pub shape: Shape,
     pub footprint: Footprint,
+    pub(crate) row_bytes: RowBytes,
     pub(crate) drafters: Needs,
     pub(crate) threads: usize,
     /// The memory of the GPU that it is to run on.
@@ -48,6 +50,7 @@ impl Demands {
         Self {
             shape: blueprint.shape(),
             footprint: blueprint.weights.footprint.clone(),
+            row_bytes: blueprint.row_bytes(),
             drafters: Needs::default(),
             threads: deltafin_kernels::threads(options.threads),
             card: None,
@@ -72,7 +75,7 @@ impl Survey {
 
     /// With the drafters that there is room for, which become part of the demands.
     pub fn plan(&mut self, budget: u64, options: &Options) -> Result<Plan> {
-        self.plan_with_drafters(budget, options, true).map(|(plan, _)| plan)
+        self.plan_with_drafters(budget, options, true).map(|(plan, ..)| plan)
     }
 
     pub(crate) fn plan_with_drafters(
@@ -80,7 +83,7 @@ impl Survey {
         budget: u64,
         options: &Options,
         may_pack: bool,
-    ) -> Result<(Plan, DrafterSet)> {
+    ) -> Result<(Plan, Pools, DrafterSet)> {
         self.demands.drop_unfit_card(budget, options)?;
         let plan_with = |drafters| Plan::new(&Demands { drafters, ..self.demands.clone() }, budget, options);
         plan_with(Needs::default())?;
@@ -99,6 +102,7 @@ impl Survey {
             self.blueprint.weights.pack();
             self.demands.footprint = self.blueprint.weights.footprint.clone();
         }
-        Ok((Plan::new(&self.demands, budget, options)?, drafter_set))
+        let (plan, pools) = Plan::with_pools(&self.demands, budget, options)?;
+        Ok((plan, pools, drafter_set))
     }
 }

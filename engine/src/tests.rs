@@ -45,7 +45,7 @@ fn generate(engine: &mut Engine, max_new: usize, patience: usize) -> Outcome {
 }
 
 fn slot(engine: &mut Engine, drafter: impl Drafter + 'static, width: usize) {
-    engine.drafting = Drafting::new(vec![Slot::new("test".into(), Box::new(drafter), false)], 0, Some(width));
+    engine.drafting = Drafting::new(vec![Slot::new("test".into(), Box::new(drafter), false, 0)], 0, Some(width));
 }
 
 /// Knows the reply, and gets draft `wrong` of every round wrong.
@@ -123,7 +123,7 @@ fn a_limit_of_zero_runs_no_pass_when_no_state_is_saved() {
 }
 
 #[test]
-fn a_panic_in_one_request_is_its_error_and_the_next_is_right() {
+fn a_panic_in_one_request_is_its_error_and_one_that_shares_its_passes_is_right() {
     /// Panics at this event.
     struct Faulty(usize, std::sync::mpsc::Sender<Result<Outcome>>);
     impl Listener for Faulty {
@@ -144,10 +144,40 @@ fn a_panic_in_one_request_is_its_error_and_the_next_is_right() {
     let (expected, request) = (generate(&mut engine, 12, usize::MAX).logits_digest, request(&engine, 12));
     let ((queue, _), (sender, results)) = (Queue::start(engine, 1).unwrap(), std::sync::mpsc::channel());
     for event in 0..24 {
-        for patience in [event, usize::MAX] {
-            queue.submit(vec![request.clone()], Box::new(Faulty(patience, sender.clone()))).unwrap();
-        }
+        let submit =
+            |patience| queue.submit(vec![request.clone()], Box::new(Faulty(patience, sender.clone()))).unwrap();
+        queue.together(|| [event, usize::MAX].map(submit));
         assert!(results.recv().unwrap().unwrap_err().to_string().contains("a planted fault"));
         assert_eq!(results.recv().unwrap().unwrap().logits_digest, expected);
     }
+}
+
+#[test]
+fn one_client_hears_of_its_requests_in_turn_although_they_run_together() {
+    struct Collector(Vec<u32>, std::sync::mpsc::Sender<(Vec<u32>, Outcome)>);
+    impl Listener for Collector {
+        fn event(&mut self, event: Event) {
+            self.0.extend(if let Event::Token(token) = event { Some(token.id) } else { None });
+        }
+
+        fn cancelled(&self) -> bool {
+            false
+        }
+    }
+    impl Client for Collector {
+        fn finished(&mut self, result: Result<Outcome>) {
+            self.1.send((std::mem::take(&mut self.0), result.unwrap())).unwrap();
+        }
+    }
+    let engine = tiny(DrafterChoice::Off);
+    let requests = [9, 2, 5].map(|max_new| request(&engine, max_new));
+    let (passes, heard) = std::sync::mpsc::channel();
+    let settings = QueueSettings::new(0).on_pass(move |_, requests| passes.send(requests).unwrap());
+    let (queue, _) = Queue::start_with(engine, settings).unwrap();
+    let (sender, results) = std::sync::mpsc::channel();
+    queue.submit(requests.into(), Box::new(Collector(Vec::new(), sender))).unwrap();
+    for (len, (streamed, outcome)) in [9, 2, 5].into_iter().zip(results.iter()) {
+        assert_eq!((streamed.len(), &streamed), (len, &outcome.ids));
+    }
+    assert_eq!(Vec::from_iter(heard.try_iter()), [3, 3, 2, 2, 2, 1, 1, 1, 1]);
 }

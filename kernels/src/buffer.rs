@@ -38,6 +38,11 @@ impl Buffer {
         Self { rows, width, values: vec![0.0; rows * width], on_card: None }
     }
 
+    pub(crate) fn from_values(values: Vec<f32>, width: usize) -> Self {
+        assert!(values.len().is_multiple_of(width));
+        Self { rows: values.len() / width, width, values, on_card: None }
+    }
+
     pub(crate) fn sharing(memory: Arc<Memory>, rows: usize, width: usize) -> Self {
         Self { rows, width, values: Vec::new(), on_card: Some(memory) }
     }

@@ -88,6 +88,24 @@ pub trait Device: Send + Sync {
     /// Each row's weighted sum of its experts' results.
     fn combine(&self, results: &Buffer, routes: &Routes) -> Result<Buffer>;
 
+    /// A copy of these rows, in this order.
+    fn gather(&self, x: &Buffer, rows: &[u32]) -> Result<Buffer> {
+        let values = self.download(x)?;
+        let row = |&row: &u32| &values[row as usize * x.width()..][..x.width()];
+        self.upload(&Vec::from_iter(rows.iter().map(row)).concat(), x.width())
+    }
+
+    /// `total[rows[i]] += factors[i] · x[first + i]`. The rows rise.
+    fn scatter_add(&self, total: &mut Buffer, x: &Buffer, first: usize, rows: &[u32], factors: &[f32]) -> Result<()> {
+        let width = x.width();
+        let mut sums = self.download(total)?;
+        let terms = self.download(x)?;
+        for ((&row, &factor), term) in rows.iter().zip(factors).zip(terms.chunks(width).skip(first)) {
+            crate::math::add_scaled(&mut sums[row as usize * width..][..width], term, factor);
+        }
+        self.upload(&sums, width).map(|sums| *total = sums)
+    }
+
     /// Folds each head's key matrix into its query, which then meets cached latents as they are.
     fn absorb_keys(&self, expansion: &Matrix, heads: LatentHeads, queries: &Buffer) -> Result<Buffer>;
 

@@ -7,10 +7,12 @@ mod cache;
 mod extension;
 mod memo;
 mod saved;
+mod segment;
 mod sequence;
 
 pub use cache::RowCache;
 pub use extension::{Extension, Keep, Mark};
 pub use memo::Memo;
 pub use saved::{Prefixes, Room};
+pub use segment::{Activations, Segment, Tile};
 pub use sequence::{DrafterRows, LayerShape, Sequence};

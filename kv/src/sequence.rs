@@ -1,3 +1,5 @@
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use deltafin_kernels::{Buffer, Device, DeviceError, KdaState, PAGE_ROWS};
@@ -62,15 +64,23 @@ pub struct Sequence {
 
 impl Sequence {
     pub fn new(device: &dyn Device, shapes: &[LayerShape]) -> Result<Self, DeviceError> {
-        let empty = |shape: &LayerShape| match *shape {
-            LayerShape::Kda { heads, dim, taps } => {
-                let history = device.zeros(taps - 1, heads * dim)?;
-                let history = [history.clone(), history.clone(), history];
-                Ok(LayerState::Kda(Arc::new(KdaState { history, memory: device.zeros(heads * dim, dim)? })))
-            }
-            LayerShape::Attention { groups, width } => Ok(LayerState::Attention(RowCache::new(groups, width))),
-        };
-        let layers = shapes.iter().map(empty).collect::<Result<_, _>>()?;
+        // Layers of one shape share their zeros, so a new sequence takes next to no memory.
+        let mut zeros = HashMap::new();
+        let mut layers = Vec::new();
+        for shape in shapes {
+            layers.push(match *shape {
+                LayerShape::Kda { heads, dim, taps } => match zeros.entry([heads, dim, taps]) {
+                    Entry::Occupied(state) => LayerState::Kda(Arc::clone(state.get())),
+                    Entry::Vacant(place) => {
+                        let history = device.zeros(taps - 1, heads * dim)?;
+                        let history = [history.clone(), history.clone(), history];
+                        let state = KdaState { history, memory: device.zeros(heads * dim, dim)? };
+                        LayerState::Kda(place.insert(Arc::new(state)).clone())
+                    }
+                },
+                LayerShape::Attention { groups, width } => LayerState::Attention(RowCache::new(groups, width)),
+            });
+        }
         Ok(Self { tokens: Vec::new(), layers, drafter_rows: DrafterRows::default() })
     }
 
@@ -95,13 +105,15 @@ impl Sequence {
     pub fn at(&self, mark: Mark) -> Self {
         let mut earlier = self.clone();
         earlier.cut_caches(mark.len);
-        for (layer, state) in mark.states {
-            earlier.layers[layer] = LayerState::Kda(Arc::new(state));
+        for (layer, marked) in earlier.layers.iter_mut().zip(mark.layers.iter()) {
+            if let Some(state @ LayerState::Kda(_)) = marked.get() {
+                *layer = state.clone();
+            }
         }
         earlier
     }
 
-    fn cut_caches(&mut self, len: usize) {
+    pub(crate) fn cut_caches(&mut self, len: usize) {
         self.tokens.truncate(len);
         self.drafter_rows.len = self.drafter_rows.len.min(len);
         self.keep_pages(len.div_ceil(PAGE_ROWS));

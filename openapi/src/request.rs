@@ -33,6 +33,10 @@ impl RequestSchema {
         Self::compile(&["DetokenizeRequest"])
     }
 
+    pub fn cancel() -> Self {
+        Self::compile(&["CancelRequest"])
+    }
+
     fn requiring_nothing(self) -> Self {
         Self { required: Vec::new(), ..self }
     }

@@ -55,7 +55,12 @@ async function send() {
   turns.append(element("div", "turn user", content), reply);
   turns.scrollTop = turns.scrollHeight;
   message.value = "";
-  setPending({ signal: stopper.signal, stop: () => stopper.abort() });
+  const stop = () => {
+    // Only leaving would have the server read on, for a retry.
+    if (pending.id) call("v1/cancel", { method: "POST", body: JSON.stringify({ id: pending.id }) }).catch(() => {});
+    stopper.abort();
+  };
+  setPending({ signal: stopper.signal, stop });
   try {
     const finish = await stream([...conversation, { role: "user", content }], thoughts, answer);
     if (finish === "length") append(reply, element("p", "quiet", "The reply reached the limit on its length."));
@@ -91,8 +96,13 @@ byId("reset").addEventListener("click", () => {
   message.focus();
 });
 
-watch((status) => {
-  if (!pending?.id || !status.current) return;
-  const queued = `In the queue, with ${status.queue.waiting} waiting in all. The model is busy with another request. `;
-  byId("why").textContent = (status.current.id === pending.id ? "" : queued) + activity(status);
+watch(({ running, queue }) => {
+  if (!pending?.id) return;
+  const own = running.find(({ id }) => id === pending.id);
+  if (own) {
+    const others = running.length > 1 ? ` It shares the model with ${running.length - 1} more.` : "";
+    byId("why").textContent = activity(own) + others;
+  } else if (queue.waiting > 0) {
+    byId("why").textContent = `In the queue, with ${queue.waiting} waiting in all and ${queue.running_requests} running.`;
+  }
 });

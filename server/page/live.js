@@ -3,16 +3,26 @@ import { call, isLocked } from "./api.js";
 import { bar, byId, duration, element, number, percent, segments, size, sum, words } from "./show.js";
 
 const POLL_MS = 500;
+const MOST_LISTED = 8;
 const STAGES = "attention routing dense experts head commit waiting_for_experts waiting_for_trunk drafting_and_other";
 const PARTS = "trunk trunk_ring working expert_cache saved_prefixes experts";
 const PLACES = { gpu: "GPU", memory: "Memory", drives: "Read from drives when needed" };
 
-export function activity({ current }) {
-  if (!current) return "Idle.";
-  if (!current.prompt) return `Writing a reply: ${current.completion_tokens} tokens so far.`;
-  const { done, layer, layers, seconds_left: left } = current.prompt;
+export function activity({ prompt, prompt_tokens: promptTokens, completion_tokens: tokens, client_left: hasLeft }) {
+  if (!prompt) return `Writing a reply: ${tokens} tokens so far.`;
+  const { done, layer, layers, seconds_left: left } = prompt;
   const estimate = left === null ? "" : `, about ${duration(left)} left`;
-  return `Reading a prompt of ${current.prompt_tokens} tokens: ${percent(done, 1)}, layer ${layer} of ${layers}${estimate}.`;
+  const why = hasLeft ? " Its client has left, so it goes last." : "";
+  return `Reading a prompt of ${promptTokens} tokens: ${percent(done, 1)}, layer ${layer} of ${layers}${estimate}.${why}`;
+}
+
+function showRunning(running) {
+  const lines = running.slice(0, MOST_LISTED).map(activity);
+  if (running.length > MOST_LISTED) lines.push(`And ${running.length - MOST_LISTED} more.`);
+  byId("activity").replaceChildren(...(lines.length > 0 ? lines : ["Idle."]).map((line) => element("li", "", line)));
+  const reading = running.filter(({ prompt }) => prompt);
+  const read = sum(reading.map(({ prompt }) => prompt.done)) / reading.length;
+  byId("progress").value = reading.length > 0 ? read : Math.sign(running.length);
 }
 
 function showModel({ id, stand_in: isStandIn, spine, context_length: context, processors }) {
@@ -26,10 +36,10 @@ function showModel({ id, stand_in: isStandIn, spine, context_length: context, pr
 }
 
 function showNow(status) {
-  const { current, queue, totals, passes } = status;
+  const { running, queue, totals, passes } = status;
   const decoded = passes.filter((pass) => pass.phase === "decode");
-  byId("activity").textContent = activity(status);
-  byId("progress").value = current ? (current.prompt?.done ?? 1) : 0;
+  showRunning(running);
+  byId("running").textContent = `${queue.running_requests} of ${queue.parallel}`;
   byId("speed").textContent = number(sum(decoded.map((pass) => pass.kept)) / sum(decoded.map((pass) => pass.seconds)));
   byId("waiting").textContent = `${queue.waiting} of ${queue.places}`;
   byId("hits").textContent = percent(totals.cache_hits, totals.experts_needed);
@@ -63,7 +73,8 @@ function showPasses(passes) {
     STAGES.split(" ").map((stage, shade) => [words(stage), sum(some.map((pass) => pass.stages[stage])), shade]);
   const [whole, longest] = [sum, (all) => Math.max(...all)].map((fold) => fold(passes.map((pass) => pass.seconds)));
   const column = (pass) => {
-    const title = `${pass.phase}: ${pass.kept} of ${pass.rows} rows kept, ${duration(pass.seconds)}`;
+    const shared = pass.requests > 1 ? ` for ${pass.requests} requests` : "";
+    const title = `${pass.phase}: ${pass.kept} of ${pass.rows} rows kept${shared}, ${duration(pass.seconds)}`;
     return Object.assign(element("div", "", ...segments(stages([pass]), longest, "height")), { title });
   };
   const parts = stages(passes).filter(([, seconds]) => seconds >= whole / 200);

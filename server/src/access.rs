@@ -59,7 +59,7 @@ impl FromStr for Origin {
 }
 
 pub fn cors(origins: &[Origin]) -> CorsLayer {
-    let ours = ["x-deltafin-memo", "x-deltafin-no-effect", "x-deltafin-spine", "retry-after"];
+    let ours = ["x-deltafin-id", "x-deltafin-memo", "x-deltafin-no-effect", "x-deltafin-spine", "retry-after"];
     CorsLayer::new()
         .allow_origin(Vec::from_iter(origins.iter().map(|origin| origin.0.clone())))
         .allow_methods([Method::GET, Method::POST])

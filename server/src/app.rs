@@ -1,11 +1,13 @@
 use std::sync::Arc;
+use std::thread::JoinHandle;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use deltafin_engine::{Queue, Served};
+use deltafin_engine::{Engine, Queue, QueueSettings, Served};
 use deltafin_openapi::RequestSchema;
 use tokio::sync::{Semaphore, watch};
 
 use crate::Settings;
+use crate::cancel::CancelTokens;
 use crate::intake::room_for_bodies;
 use crate::monitor::Monitor;
 
@@ -14,10 +16,13 @@ pub struct App {
     pub settings: Settings,
     pub served: Arc<Served>,
     pub queue: Queue,
+    pub parallel: usize,
+    pub cancel_tokens: CancelTokens,
     pub chat_schema: RequestSchema,
     pub completion_schema: RequestSchema,
     pub tokenize_schema: RequestSchema,
     pub detokenize_schema: RequestSchema,
+    pub cancel_schema: RequestSchema,
     pub monitor: Arc<Monitor>,
     pub room_for_bodies: Arc<Semaphore>,
     pub is_loopback: bool,
@@ -26,15 +31,26 @@ pub struct App {
 }
 
 impl App {
-    pub fn new(
-        served: Arc<Served>,
-        queue: Queue,
+    /// Also gives the model's thread.
+    pub fn start(
+        engine: Engine,
         settings: Settings,
+        queue: QueueSettings,
+        monitor: Monitor,
         is_loopback: bool,
         stopping: watch::Receiver<bool>,
-    ) -> std::io::Result<Self> {
-        Ok(Self {
-            monitor: Arc::new(Monitor::start()?),
+    ) -> std::io::Result<(Arc<Self>, JoinHandle<()>)> {
+        let served = engine.served();
+        let parallel = engine.parallel();
+        let monitor = Arc::new(monitor);
+        let observer = monitor.clone();
+        let queue = queue.on_pass(move |pass, requests| observer.count_pass(pass, requests));
+        let (queue, model) = Queue::start_with(engine, queue)?;
+        let app = Self {
+            monitor,
+            parallel,
+            cancel_tokens: CancelTokens::default(),
+            cancel_schema: RequestSchema::cancel(),
             room_for_bodies: room_for_bodies(settings.max_request_bytes),
             is_loopback,
             served,
@@ -46,7 +62,8 @@ impl App {
             detokenize_schema: RequestSchema::detokenize(),
             started: unix_seconds(),
             stopping,
-        })
+        };
+        Ok((Arc::new(app), model))
     }
 
     pub fn model_name(&self) -> &str {

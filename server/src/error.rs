@@ -17,6 +17,8 @@ pub struct ApiError {
     message: String,
     param: Option<String>,
     code: Option<&'static str>,
+    /// Whether the request is not at fault, and a later try may well succeed.
+    pub is_passing: bool,
 }
 
 /// What the log may say of an error: its message can quote the request.
@@ -25,7 +27,7 @@ pub struct ErrorCode(pub Option<&'static str>);
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), param: None, code: None }
+        Self { status, message: message.into(), param: None, code: None, is_passing: false }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -34,6 +36,11 @@ impl ApiError {
 
     pub fn internal(message: impl Into<String>) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+    }
+
+    /// nginx's status for a request that its client gave up. Unlike 408 and 409, no SDK retries it.
+    pub fn cancelled() -> Self {
+        Self::new(StatusCode::from_u16(499).expect("a valid status"), "the request was cancelled")
     }
 
     pub fn too_large(message: String) -> Self {
@@ -60,6 +67,10 @@ impl ApiError {
 
     pub fn with_code(self, code: &'static str) -> Self {
         Self { code: Some(code), ..self }
+    }
+
+    pub fn status(&self) -> StatusCode {
+        self.status
     }
 
     pub fn body(&self) -> Value {

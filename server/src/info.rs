@@ -29,8 +29,14 @@ pub async fn model(
 }
 
 pub async fn health(State(app): State<Arc<App>>) -> Json<Value> {
-    let (running, waiting) = app.queue.load();
-    Json(json!({"status": "ok", "model": app.model_name(), "running": running, "waiting": waiting}))
+    let load = app.queue.counts();
+    Json(json!({
+        "status": "ok",
+        "model": app.model_name(),
+        "running": load.running > 0,
+        "running_requests": load.running,
+        "waiting": load.waiting,
+    }))
 }
 
 /// No prompt starts with a token of ours, and none is padded.

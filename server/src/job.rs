@@ -1,5 +1,6 @@
 //! The bridge between the model's thread and a reply. Dropping a [`Job`] cancels it.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
@@ -9,6 +10,7 @@ use serde_json::{Value, json};
 use tokio::sync::{mpsc, watch};
 
 use crate::app::App;
+use crate::cancel::{CancelOptions, CancelToken};
 use crate::error::ApiError;
 use crate::monitor::RequestLog;
 
@@ -25,12 +27,14 @@ pub enum Score {
     Reasoning(Scored),
 }
 
-/// A place in the queue: one or more prompts that run in turn, each giving a choice.
+/// A place in the queue: one or more prompts, each giving a choice. They run together, and are heard in turn.
 pub struct Job {
     pub choices: usize,
     pub submitted: Submitted,
-    updates: mpsc::UnboundedReceiver<Update>,
+    /// Of the choices that have not finished.
+    updates: VecDeque<mpsc::UnboundedReceiver<Update>>,
     stopping: watch::Receiver<bool>,
+    cancel_token: Arc<CancelToken>,
     usage: Usage,
     log: Arc<RequestLog>,
 }
@@ -51,28 +55,35 @@ enum Update {
 }
 
 impl Job {
-    pub fn submit(app: &App, requests: Vec<Admitted>, id: &str, log: Arc<RequestLog>) -> Result<Self, ApiError> {
-        let (choices, prompt) =
-            (requests.len(), requests.iter().map(|admitted| admitted.request().prompt.ids.len()).sum());
-        // Unbounded, so that a client that stops reading never stalls the model. The limits on tokens bound it.
-        let (sender, updates) = mpsc::unbounded_channel();
-        log.admit(id, prompt);
-        let Ok(submitted) = app.queue.submit(requests, Box::new(Relay { sender, log: log.clone(), drafted: false }))
-        else {
+    pub fn submit(
+        app: &App,
+        requests: Vec<Admitted>,
+        id: &str,
+        cancel: CancelOptions,
+        log: Arc<RequestLog>,
+    ) -> Result<Self, ApiError> {
+        let choices = requests.len();
+        let prompt = requests.iter().map(|admitted| admitted.request().prompt.ids.len()).sum();
+        let cancel_token = app.cancel_tokens.issue(id, cancel);
+        let mut updates = VecDeque::new();
+        let mut entries = Vec::new();
+        for (choice, request) in requests.into_iter().enumerate() {
+            // Unbounded, so that a client that stops reading never stalls the model. The limits on tokens bound it.
+            let (sender, receiver) = mpsc::unbounded_channel();
+            let relay = Relay { sender, choice, log: log.clone(), cancel_token: cancel_token.clone(), drafted: false };
+            entries.push((request, Box::new(relay) as Box<dyn Client>));
+            updates.push_back(receiver);
+        }
+        log.admit(id, prompt, choices);
+        let Ok(submitted) = app.queue.submit_each(entries) else {
             log.turn_away();
             return Err(queue_full(app.settings.queue));
         };
         if submitted == Submitted::Recalled {
             log.recall();
         }
-        Ok(Self {
-            choices,
-            submitted,
-            updates,
-            log,
-            stopping: app.stopping.clone(),
-            usage: Usage { prompt, ..Usage::default() },
-        })
+        let usage = Usage { prompt, ..Usage::default() };
+        Ok(Self { choices, submitted, updates, stopping: app.stopping.clone(), cancel_token, usage, log })
     }
 
     /// Call it until every choice has finished. No step is lost if the future is dropped.
@@ -80,17 +91,23 @@ impl Job {
         let update = tokio::select! {
             biased;
             _ = self.stopping.wait_for(|&stop| stop) => {
-                let error = ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the server is shutting down");
+                let mut error = ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the server is shutting down");
+                error.is_passing = true;
                 return Err(failed(&self.log, error, "shutting_down"));
             }
-            update = self.updates.recv() => update.ok_or_else(|| ApiError::internal("the model has stopped"))?,
+            () = self.cancel_token.cancelled() => return Err(failed(&self.log, ApiError::cancelled(), "cancelled")),
+            update = self.updates[0].recv() => update.ok_or_else(|| ApiError::internal("the model has stopped"))?,
         };
         match update {
             Update::Step(step) => Ok(step),
             Update::Finished(result) => {
-                let outcome =
-                    result.map_err(|error| failed(&self.log, ApiError::internal(error.to_string()), "model_error"))?;
+                let outcome = result.map_err(|cause| {
+                    let mut error = ApiError::internal(cause.to_string());
+                    error.is_passing = matches!(cause, EngineError::Model(_));
+                    failed(&self.log, error, "model_error")
+                })?;
                 self.account(&outcome);
+                self.updates.pop_front();
                 Ok(Step::Finished(outcome.finish))
             }
         }
@@ -122,6 +139,14 @@ impl Job {
     }
 }
 
+impl Drop for Job {
+    fn drop(&mut self) {
+        if !self.updates.is_empty() {
+            self.log.desert();
+        }
+    }
+}
+
 fn failed(log: &RequestLog, error: ApiError, code: &'static str) -> ApiError {
     log.fail(code);
     error.with_code(code)
@@ -136,13 +161,15 @@ fn queue_full(places: usize) -> ApiError {
 /// The model thread's end. A send fails only once the client has left, which `cancelled` reports.
 struct Relay {
     sender: mpsc::UnboundedSender<Update>,
+    choice: usize,
     log: Arc<RequestLog>,
+    cancel_token: Arc<CancelToken>,
     drafted: bool,
 }
 
 impl Listener for Relay {
     fn event(&mut self, event: Event) {
-        self.log.hear(&event);
+        self.log.hear(self.choice, &event);
         let step = match event {
             Event::Token(token) => return self.drafted = token.drafted,
             Event::Delta(delta) => Step::Delta(delta, self.drafted),
@@ -154,13 +181,17 @@ impl Listener for Relay {
     }
 
     fn cancelled(&self) -> bool {
-        self.sender.is_closed()
+        self.sender.is_closed() || self.cancel_token.is_cancelled()
     }
 }
 
 impl Client for Relay {
     fn finished(&mut self, result: Result<Outcome, EngineError>) {
-        self.log.finish(&result);
+        self.log.finish(self.choice, &result);
         self.sender.send(Update::Finished(Box::new(result))).ok();
+    }
+
+    fn cancelled_on_purpose(&self) -> bool {
+        self.cancel_token.is_cancelled() || self.cancel_token.cancels_on_disconnect() && self.sender.is_closed()
     }
 }

@@ -4,6 +4,8 @@
 
 mod access;
 mod app;
+mod batch;
+mod cancel;
 mod connections;
 mod error;
 mod info;
@@ -18,6 +20,7 @@ mod routes;
 mod settings;
 
 pub use access::{ApiKey, Origin};
+pub use batch::{Batch, BatchAnswer};
 pub use lifecycle::Server;
 pub use settings::{Settings, Timings};
 

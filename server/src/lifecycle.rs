@@ -1,13 +1,14 @@
 use std::io;
 use std::sync::Arc;
 
-use deltafin_engine::{Engine, Queue};
+use deltafin_engine::{Engine, QueueSettings};
 use tokio::net::TcpListener;
 use tokio::runtime::{self, Runtime};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use crate::app::App;
+use crate::monitor::Monitor;
 use crate::{Settings, connections};
 
 /// The cores belong to the model; moving bytes needs few.
@@ -36,10 +37,9 @@ impl Server {
         let is_loopback = listener.local_addr()?.ip().to_canonical().is_loopback();
         let listener = runtime.block_on(async { TcpListener::from_std(listener) })?;
 
-        let served = engine.served();
-        let (queue, model) = Queue::start(engine, settings.queue)?;
         let (stopping, stop_signal) = watch::channel(false);
-        let app = Arc::new(App::new(served, queue, settings, is_loopback, stop_signal)?);
+        let queue = QueueSettings::new(settings.queue);
+        let (app, model) = App::start(engine, settings, queue, Monitor::with_log()?, is_loopback, stop_signal)?;
         let serving = runtime.spawn(connections::serve(listener, app.clone()));
         Ok(Self { runtime, serving, stopping, app, model })
     }

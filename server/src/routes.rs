@@ -9,6 +9,7 @@ use axum::{Extension, Router};
 use deltafin_openapi::excerpt;
 
 use crate::app::App;
+use crate::cancel::{CancelOptions, cancel};
 use crate::error::ApiError;
 use crate::intake::{receive, refuse};
 use crate::monitor::{self, RequestLog};
@@ -22,6 +23,7 @@ pub fn router(app: Arc<App>) -> Router {
     let openai = Router::new()
         .route("/chat/completions", generating(Endpoint::Chat))
         .route("/completions", generating(Endpoint::Completions))
+        .route("/cancel", post(|State(app), request| with_body(app, request, cancel)))
         .route("/models", get(info::models))
         .route("/models/{*id}", get(info::model))
         .route("/responses", any(responses_hint));
@@ -69,7 +71,12 @@ async fn generate(
     log: Arc<RequestLog>,
     request: Request,
 ) -> Result<Response, ApiError> {
-    let submit = move |app: &App, bytes: &[u8]| Pending::submit(app, request::prepare(app, endpoint, bytes)?, log);
+    let cancel = match CancelOptions::read(request.headers()) {
+        Ok(cancel) => cancel,
+        Err(error) => return Err(refuse(request, error)),
+    };
+    let submit =
+        move |app: &App, bytes: &[u8]| Pending::submit(app, request::prepare(app, endpoint, bytes)?, cancel, log);
     with_body(app, request, submit).await?.respond().await
 }
 

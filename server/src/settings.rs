@@ -12,7 +12,7 @@ pub struct Settings {
     /// The most tokens in one choice, and the limit of a request that sets none.
     pub max_tokens: usize,
     pub max_request_bytes: usize,
-    /// How many requests may wait behind the one that runs.
+    /// How many requests may wait besides those that run.
     pub queue: usize,
     /// For chats that name no effort.
     pub reasoning_effort: Effort,
@@ -33,13 +33,13 @@ impl Default for Settings {
             model_name: None,
             max_tokens: 1_000_000,
             max_request_bytes: 128 << 20,
-            queue: 16,
+            queue: 256,
             reasoning_effort: Effort::default(),
             ignored_fields: Vec::new(),
             api_key: None,
             origins: Vec::new(),
             host: "localhost".into(),
-            max_connections: 256,
+            max_connections: 752,
             timings: Timings::default(),
         }
     }

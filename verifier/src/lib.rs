@@ -1,19 +1,26 @@
 //! The forward passes: Kimi K3, and a standard decoder.
 //!
-//! There is one pass, for any number of rows, and it goes layer by layer. It is written over the operations of a
-//! [`Device`](deltafin_kernels::Device), owns no weights, and takes every dimension from the model's config.
+//! There is one step, [`Model::layer`], for any number of rows of any number of sequences. It is written over the
+//! operations of a [`Device`](deltafin_kernels::Device), owns no weights, and takes every dimension from the config.
 
+mod architecture;
 mod clock;
 mod declare;
 mod decoder;
 mod k3;
+mod layer;
+mod mla;
 mod model;
-mod pass;
+mod ops;
+mod routed;
+mod stack;
 
+pub use architecture::RowBytes;
 pub use declare::{MlpWeights, Module};
 pub use k3::released_config as k3_config;
+pub use mla::Mla;
 pub use model::{Blueprint, Model, PassOutput, Shape};
-pub use pass::{Ops, Watch};
+pub use ops::{Ops, Watch};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ModelError {

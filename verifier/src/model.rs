@@ -2,17 +2,18 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use deltafin_kernels::{Buffer, Device};
-use deltafin_kv::{Extension, Keep, LayerShape, Mark, Sequence};
+use deltafin_kv::{Keep, LayerShape, Mark, Segment, Sequence, Tile};
 use deltafin_storage::{CacheRoom, Config, Experts, Manifest, Residency, Store, Trunk, Weights};
 
+use crate::architecture::Architecture;
 use crate::clock::{Clock, Stage};
 use crate::decoder::{Decoder, Family};
 use crate::k3::K3;
-use crate::pass::{Ops, Pass};
-use crate::{Result, Watch};
+use crate::layer::LayerStep;
+use crate::stack::stacked;
+use crate::{ModelError, Ops, Result, RowBytes, Watch};
 
-/// The most rows for which the next experts are guessed.
-const MOST_GUESSED_ROWS: usize = 16;
+const DEFAULT_TILE_ROWS: usize = 512;
 
 /// What the rest of the engine needs to know of a model.
 #[derive(Clone, Debug)]
@@ -27,20 +28,6 @@ pub struct Shape {
     pub bytes_per_row: u64,
     /// The trunk's weights that are multiplied while a layer's experts are read.
     pub weights_beside_reads: u64,
-}
-
-pub(crate) trait Architecture: Send {
-    /// Whether a tensor of this name in the checkpoint is one that the model should have declared.
-    fn is_weight(&self, tensor: &str) -> bool;
-
-    fn shape(&self) -> Shape;
-
-    fn embed(&self, ops: Ops, tokens: &[u32]) -> Result<Buffer>;
-
-    /// Every row's state after the final norm.
-    fn forward(&self, pass: &mut Pass, tokens: &[u32]) -> Result<Buffer>;
-
-    fn logits(&self, ops: Ops, states: &Buffer) -> Result<Buffer>;
 }
 
 /// A model whose config and headers have been checked, and whose weights are still on disk.
@@ -78,10 +65,22 @@ impl Blueprint {
         self.architecture.shape()
     }
 
+    pub fn row_bytes(&self) -> RowBytes {
+        self.architecture.row_bytes()
+    }
+
     pub fn load(self, device: Arc<dyn Device>, residency: &Residency, cache: CacheRoom) -> Result<Model> {
         let (trunk, experts) = self.weights.load(&device, residency, cache)?;
-        let (shape, architecture) = (self.architecture.shape(), self.architecture);
-        Ok(Model { shape, architecture, device, trunk, experts, clock: Clock::new(), tapped: Vec::new() })
+        Ok(Model {
+            shape: self.architecture.shape(),
+            architecture: self.architecture,
+            device,
+            trunk,
+            experts,
+            clock: Clock::new(),
+            tapped: Vec::new(),
+            tile_rows: DEFAULT_TILE_ROWS,
+        })
     }
 
     /// With all of the trunk in memory or on the card, and no expert cache.
@@ -92,8 +91,7 @@ impl Blueprint {
 }
 
 pub struct PassOutput {
-    states: Buffer,
-    extension: Extension,
+    segment: Segment,
     /// The running sum after each tapped layer.
     pub taps: Vec<Buffer>,
 }
@@ -106,6 +104,7 @@ pub struct Model {
     pub experts: Experts,
     clock: Clock,
     tapped: Vec<usize>,
+    tile_rows: usize,
 }
 
 impl Model {
@@ -122,58 +121,129 @@ impl Model {
         self.tapped = layers.to_vec();
     }
 
+    /// Sets the most rows that an operation takes at once.
+    pub fn set_tile_rows(&mut self, rows: usize) {
+        self.tile_rows = rows.max(1);
+    }
+
+    /// Moves parts of the trunk between memory and the drives.
+    pub fn rearrange_trunk(&mut self, residency: &Residency) -> Result<()> {
+        Ok(self.trunk.rearrange(&*self.device, residency)?)
+    }
+
+    fn ops(&self) -> Ops<'_> {
+        Ops { device: &*self.device, trunk: &self.trunk }
+    }
+
     pub fn new_sequence(&self) -> Result<Sequence> {
         Ok(Sequence::new(&*self.device, &self.shape.layers)?)
     }
 
-    /// Reads `tokens`, at least one and all in the vocabulary, as the continuation of `sequence`. That stays as it was
-    /// until the output is committed.
-    pub fn pass(&mut self, sequence: &mut Sequence, tokens: &[u32], keep: Keep, watch: Watch) -> Result<PassOutput> {
-        let (ops, extension) =
-            (Ops { device: &*self.device, trunk: &self.trunk }, Extension::new(sequence, tokens, keep));
-        let taps = self.tapped.iter().map(|&layer| (layer, None)).collect();
-        let may_guess = keep == Keep::Undecided && tokens.len() <= MOST_GUESSED_ROWS;
-        self.clock.start();
-        let mut pass = Pass {
-            ops,
-            clock: &mut self.clock,
-            experts: &mut self.experts,
-            sequence,
-            extension,
-            watch,
-            may_guess,
-            taps,
-        };
-        pass.report(0)?;
-        let states = self.architecture.forward(&mut pass, tokens)?;
-        let taps = pass.taps.into_iter().filter_map(|(_, tap)| tap).collect();
-        Ok(PassOutput { states, extension: pass.extension, taps })
+    /// For reading `tokens`, at least one and all in the vocabulary, as the continuation of `sequence`. That stays as it
+    /// was until the segment is committed.
+    pub fn new_segment(&self, sequence: &Sequence, tokens: &[u32], keep: Keep) -> Segment {
+        Segment::new(sequence, tokens, keep, self.tile_rows)
     }
 
-    /// The logits of some rows of a pass, one row after another.
-    pub fn logits(&mut self, output: &PassOutput, rows: Range<usize>) -> Result<Vec<f32>> {
+    /// Takes segments that are at the same layer through it, each with its sequence. A branch comes after its parent.
+    /// After an error they are as they were.
+    pub fn layer(&mut self, segments: &mut [(&mut Segment, &mut Sequence)]) -> Result<()> {
+        let layer = segments[0].0.layer;
+        assert!(segments.iter().all(|(segment, _)| segment.layer == layer));
+        let step = LayerStep {
+            architecture: &*self.architecture,
+            ops: Ops { device: &*self.device, trunk: &self.trunk },
+            layer,
+            tile_rows: self.tile_rows,
+            is_tapped: self.shape.has_taps && self.tapped.contains(&layer),
+        };
         self.clock.start();
-        let logits = self.device.download(&self.head(&self.device.rows(&output.states, rows)?)?)?;
+        step.run(segments, &mut self.experts, &mut self.clock)
+    }
+
+    /// The logits of some rows of segments that have been through every layer, one row after another.
+    pub fn finish(&mut self, wanted: &[(&Segment, Range<usize>)]) -> Result<Vec<f32>> {
+        self.clock.start();
+        let device = &*self.device;
+        let mut states = Vec::new();
+        for (segment, rows) in wanted {
+            for tile in segment.tiles.iter().filter(|tile| tile.rows.start < rows.end && rows.start < tile.rows.end) {
+                let first = tile.rows.start;
+                let own = rows.start.max(first) - first..rows.end.min(tile.rows.end) - first;
+                let mut streams = Vec::new();
+                for stream in &tile.streams {
+                    streams.push(device.rows(&*stream.load(device)?, own.clone())?);
+                }
+                states.push(self.architecture.finish(self.ops(), &Vec::from_iter(&streams))?);
+            }
+        }
+        if states.is_empty() {
+            return Ok(Vec::new());
+        }
+        let logits = device.download(&self.head(&stacked(device, states)?)?)?;
         self.clock.lap(Stage::Head, &self.trunk);
         Ok(logits)
     }
 
+    /// Keeps the first `rows` rows of a segment and forgets the rest. Its tiles come back for their [taps](Self::taps).
+    pub fn commit_segment(
+        &mut self,
+        sequence: &mut Sequence,
+        segment: Segment,
+        rows: usize,
+    ) -> Result<(Vec<Mark>, Vec<Tile>)> {
+        self.clock.start();
+        let marks = segment.extension.commit(&*self.device, sequence, rows)?;
+        self.clock.lap(Stage::Commit, &self.trunk);
+        Ok((marks, segment.tiles))
+    }
+
+    /// A tile's running sum after each tapped layer.
+    pub fn taps(&self, tile: &Tile) -> Result<Vec<Buffer>> {
+        let mut rising = self.tapped.clone();
+        rising.sort_unstable();
+        rising.dedup();
+        let taps = self.tapped.iter().filter_map(|layer| tile.taps.get(rising.partition_point(|other| other < layer)));
+        taps.map(|tap| Ok(tap.load(&*self.device)?.into_owned())).collect()
+    }
+
+    /// Takes one [segment](Self::new_segment) through all the layers.
+    pub fn pass(&mut self, sequence: &mut Sequence, tokens: &[u32], keep: Keep, watch: Watch) -> Result<PassOutput> {
+        let mut segment = self.new_segment(sequence, tokens, keep);
+        while watch(segment.layer).is_continue() {
+            if segment.layer == self.shape.layers.len() {
+                return self.output(segment);
+            }
+            self.layer(&mut [(&mut segment, sequence)])?;
+        }
+        Err(ModelError::Cancelled)
+    }
+
+    fn output(&self, segment: Segment) -> Result<PassOutput> {
+        let mut by_tile = segment.tiles.iter().map(|tile| self.taps(tile)).collect::<Result<Vec<_>>>()?;
+        let whole = |_| stacked(&*self.device, by_tile.iter_mut().map(|taps| taps.remove(0)).collect());
+        let count = self.tapped.iter().filter(|&&layer| self.shape.has_taps && layer < segment.layer).count();
+        Ok(PassOutput { taps: (0..count).map(whole).collect::<Result<_>>()?, segment })
+    }
+
+    /// The logits of some rows of a pass, one row after another.
+    pub fn logits(&mut self, output: &PassOutput, rows: Range<usize>) -> Result<Vec<f32>> {
+        self.finish(&[(&output.segment, rows)])
+    }
+
     /// The embedding alone, for a drafter that shares it.
     pub fn embed(&self, tokens: &[u32]) -> Result<Buffer> {
-        self.architecture.embed(Ops { device: &*self.device, trunk: &self.trunk }, tokens)
+        self.architecture.embed(self.ops(), tokens)
     }
 
     /// The head alone, without the final norm.
     pub fn head(&self, states: &Buffer) -> Result<Buffer> {
-        self.architecture.logits(Ops { device: &*self.device, trunk: &self.trunk }, states)
+        self.architecture.logits(self.ops(), states)
     }
 
     /// Keeps the first `rows` rows of a pass and forgets the rest.
     pub fn commit(&mut self, sequence: &mut Sequence, output: PassOutput, rows: usize) -> Result<Vec<Mark>> {
-        self.clock.start();
-        let marks = output.extension.commit(&*self.device, sequence, rows)?;
-        self.clock.lap(Stage::Commit, &self.trunk);
-        Ok(marks)
+        Ok(self.commit_segment(sequence, output.segment, rows)?.0)
     }
 
     /// The seconds that each stage of all passes has taken.

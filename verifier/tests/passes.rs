@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use deltafin_kernels::Cpu;
-use deltafin_kv::{Keep, Sequence};
+use deltafin_kv::{Keep, Segment, Sequence};
 use deltafin_storage::{CacheRoom, Residency, Store};
 use deltafin_verifier::{Blueprint, Model, ModelError};
 
@@ -62,5 +62,65 @@ fn rejected_rows_cancelled_passes_and_forks_leave_no_trace() {
             }
         }
         assert!(in_pieces == at_once, "cache of {expert_cache}");
+    }
+}
+
+#[test]
+fn segments_that_share_layers_in_any_way_get_their_own_logits() {
+    let mut random = fastrand::Rng::with_seed(9);
+    for round in 0..40 {
+        let mut model = tiny([0, 300_000, u64::MAX][round % 3]);
+        let layers = model.shape().layers.len();
+        let mut texts: Vec<Vec<u32>> = Vec::new();
+        let mut sequences = Vec::new();
+        let mut segments: Vec<Segment> = Vec::new();
+        let mut parents = Vec::new();
+        model.set_tile_rows(random.usize(1..80));
+
+        // Each step lets another in, or takes some of those at one layer through it.
+        while segments.len() < 5 || segments.iter().any(|segment| segment.layer < layers) {
+            if segments.len() < 5 && (segments.is_empty() || random.bool()) {
+                let most = if random.bool() { 8 } else { 300 };
+                let own = Vec::from_iter((0..random.usize(1..most)).map(|_| random.u32(0..512)));
+                let mut sequence = model.new_sequence().unwrap();
+                let parent = random.usize(0..=segments.len());
+                let point = segments
+                    .get(parent)
+                    .and_then(|segment| segment.branch_point(&sequences[parent], random.usize(0..400)));
+                let origin = point.map(|point| segments[parent].branch(&sequences[parent], point, &mut sequence));
+                let marks = [sequence.tokens().len() + own.len().div_ceil(2)];
+                let keep = if own.len() < 8 && origin.is_none() { Keep::Undecided } else { Keep::Marking(&marks) };
+                let mut segment = model.new_segment(&sequence, &own, keep);
+                segment.offloads = random.bool();
+                origin.into_iter().for_each(|origin| segment.follow(origin));
+                parents.push(point.map(|_| parent));
+                texts.push([sequence.tokens(), &own].concat());
+                sequences.push(sequence);
+                segments.push(segment);
+                continue;
+            }
+            let layer = segments[random.usize(0..segments.len())].layer;
+            let mut chosen: Vec<bool> = Vec::new();
+            for (segment, parent) in segments.iter().zip(&parents) {
+                let may_go = parent.is_none_or(|parent| segments[parent].layer > layer || chosen[parent]);
+                chosen.push(segment.layer == layer && layer < layers && may_go && random.u8(0..4) > 0);
+            }
+            let all = segments.iter_mut().zip(&mut sequences).zip(chosen);
+            let mut members = Vec::from_iter(all.filter_map(|(member, is_chosen)| is_chosen.then_some(member)));
+            if !members.is_empty() {
+                model.layer(&mut members).unwrap();
+            }
+        }
+
+        let wanted = Vec::from_iter(segments.iter().map(|segment| (segment, 0..segment.tokens().len())));
+        let shared = Vec::from_iter(model.finish(&wanted).unwrap().into_iter().map(f32::to_bits));
+        model.set_tile_rows(usize::MAX);
+        let mut alone = Vec::new();
+        for (text, segment) in texts.iter().zip(&segments) {
+            let mut sequence = model.new_sequence().unwrap();
+            let logits = advance(&mut model, &mut sequence, text, text.len(), Keep::All);
+            alone.extend_from_slice(&logits[segment.positions().start * model.shape().vocab..]);
+        }
+        assert!(shared == alone, "round {round}");
     }
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::support::model::{assert_reproduces, from_environment, id_list, run_ids, tiny};
-use crate::support::{CHAT, Deltafin, TestServer, golden, items, joined, repo};
+use crate::support::{CHAT, COMPLETIONS, Deltafin, TestServer, golden, items, joined, repo};
 
 #[test]
 fn the_tiny_k3_matches_moonshots_code() {
@@ -85,4 +85,19 @@ fn granite_chats_through_the_server() {
         let tokens = Deltafin::new(&["tokenize", "--model", &model]).stdin(&request.to_string()).json();
         assert_eq!(tokens["tokens"], case["prompt_ids"]);
     }
+}
+
+#[test]
+#[ignore = "needs DELTAFIN_GRANITE"]
+fn granite_answers_eight_clients_at_once() {
+    let server = TestServer::start(&["--model", &from_environment("DELTAFIN_GRANITE"), "--response-memo-entries=0"]);
+    let golden = golden("fixtures/granite.golden.json");
+    let ask = |case: &serde_json::Value| {
+        let reply = server.whole(COMPLETIONS, &json!({"prompt": case["prompt_ids"], "max_tokens": 24}));
+        assert_eq!(reply["choices"][0]["text"], case["text"]);
+    };
+    std::thread::scope(|clients| {
+        items(&golden["cases"]).iter().cycle().take(8).for_each(|case| drop(clients.spawn(|| ask(case))));
+    });
+    assert!(server.passes("decode") < 2.0 * 24.0);
 }

@@ -12,7 +12,8 @@ fn ask(server: &TestServer, request: &Value) -> (String, Value) {
 
 #[test]
 fn an_identical_request_is_answered_without_the_model() {
-    let (server, request) = (TestServer::start(&["--queue=0"]), with(&user("Hello!"), json!({"logprobs": true})));
+    let (server, request) =
+        (TestServer::start(&["--queue=0", "--parallel=1"]), with(&user("Hello!"), json!({"logprobs": true})));
     let (first, computed) = ask(&server, &request);
     let _busy = server.occupy();
     let (second, recalled) = ask(&server, &with(&request, json!({"temperature": 1, "max_tokens": 900})));

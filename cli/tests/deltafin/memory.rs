@@ -88,7 +88,8 @@ fn plan_needs_no_download_and_says_what_would_help_most() {
     let [small, large] = ["--memory=16G", "--memory=192G"].map(|memory| plan(&[memory]));
     assert_eq!(
         number(&small, "/forecast/bytes_per_token"),
-        number(&small, "/memory/trunk_streamed") + 25_829_572_608.0
+        number(&small, "/memory/trunk_streamed")
+            + (25_829_572_608.0 * (1.0 - number(&small, "/forecast/cache_hits"))).floor()
     );
     assert!(
         (number(&small, "/forecast/tokens_per_second") * number(&small, "/forecast/bytes_per_token") / 7e9 - 1.0).abs()

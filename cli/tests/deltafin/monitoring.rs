@@ -3,12 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::support::chats::{source_file, used, user};
-use crate::support::{CHAT, COMPLETIONS, TestServer, items, wait_until, with};
-
-fn metric(all: &str, name: &str) -> f64 {
-    let line = all.lines().find_map(|line| line.strip_prefix(&format!("deltafin_{name} ")));
-    line.unwrap_or_else(|| panic!("no {name} in {all}")).parse().unwrap()
-}
+use crate::support::{CHAT, COMPLETIONS, TestServer, items, metric, wait_until, with};
 
 #[test]
 fn each_request_is_one_line_of_figures_that_the_metrics_add_up() {

@@ -40,7 +40,7 @@ fn nginx_streams_at_once_and_keeps_a_conversation_on_one_server() {
         nginx(folder.path(), "mirror.conf", 8081, &[("/var/lib/deltafin", source.path().display().to_string())]);
     let [first, second] = roots.each_ref().map(|root| {
         Deltafin::new(&setup).root(root.path()).env("HF_ENDPOINT", format!("http://{mirror}")).succeeds();
-        TestServer::at(root.path(), &["--model", MINI, "--api-key=key"])
+        TestServer::at(root.path(), &["--model", MINI, "--api-key=key", "--parallel=1"])
     });
     let addresses = [("192.0.2.11:8000", first.address.to_string()), ("192.0.2.12:8000", second.address.to_string())];
     let (_proxy, proxy) = nginx(folder.path(), "nginx.conf", 8080, &addresses);

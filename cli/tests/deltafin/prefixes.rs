@@ -96,34 +96,6 @@ fn autocomplete_rereads_only_the_tail() {
 }
 
 #[test]
-fn a_client_that_always_leaves_in_mid_chunk_still_gets_its_answer() {
-    let server = TestServer::start(&["--prefill-chunk=512", "--queue=0"]);
-    let request = json!({"prompt": source_file(400), "max_tokens": 4, "logprobs": 1});
-    for _ in 0..3 {
-        let attempt = server.post_unread(COMPLETIONS, &request);
-        server.wait_for_load(true, 0);
-        drop(attempt);
-        server.wait_for_load(false, 0);
-    }
-    assert!(used(&resumed(&server, &TestServer::cold(), COMPLETIONS, &request), "cached_tokens") >= 3 * 512);
-}
-
-#[test]
-fn a_deserted_chunk_is_finished_only_if_the_next_request_shares_it() {
-    let server = TestServer::start(&[]);
-    for shares in [true, false] {
-        let long = json!({"prompt": format!("# {shares}\n{}", source_file(500)), "max_tokens": 1});
-        let deserter = server.post_unread(COMPLETIONS, &long);
-        server.wait_for_load(true, 0);
-        let short = json!({"prompt": "def", "max_tokens": 1});
-        let next = server.post(COMPLETIONS, &with(if shares { &long } else { &short }, json!({"stream": true})));
-        drop(deserter);
-        next.chunks("CompletionChunk");
-        assert_eq!(used(&server.whole(COMPLETIONS, &long), "cached_tokens") > 0, shares);
-    }
-}
-
-#[test]
 #[cfg(target_os = "linux")]
 fn a_prompt_of_32768_tokens_works_in_memory_that_grows_linearly() {
     let peak = |tokens: usize| {

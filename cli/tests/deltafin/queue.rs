@@ -4,7 +4,7 @@ use crate::support::{CHAT, COMPLETIONS, Http, TestServer, joined, with};
 
 #[test]
 fn requests_run_in_order_and_only_a_full_queue_refuses() {
-    let server = TestServer::start(&["--queue", "2"]);
+    let server = TestServer::start(&["--queue=2", "--parallel=1"]);
     let busy = server.occupy();
     let mut second = server.post(COMPLETIONS, &with(&Http::endless(), json!({"stream": true})));
     let hello = json!({"messages": [{"role": "user", "content": "Hello!"}], "stream": true});
@@ -25,7 +25,7 @@ fn requests_run_in_order_and_only_a_full_queue_refuses() {
 
 #[test]
 fn a_client_that_leaves_gives_up_its_place_or_its_turn() {
-    let server = TestServer::start(&["--queue", "1"]);
+    let server = TestServer::start(&["--queue=1", "--parallel=1"]);
     let busy = server.occupy();
     for stream in [false, true] {
         let waiting = server.post_unread(COMPLETIONS, &json!({"prompt": "def", "stream": stream}));

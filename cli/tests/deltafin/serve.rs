@@ -28,7 +28,10 @@ fn the_stand_in_never_passes_for_k3() {
 fn deltafin_server_is_deltafin_serve() {
     let server = TestServer::from(Deltafin::binary(env!("CARGO_BIN_EXE_deltafin-server"), &["--port", "0"]));
     let health = server.get("/health").json("Health");
-    assert_eq!(health, json!({"status": "ok", "model": "k3-mini", "running": false, "waiting": 0}));
+    assert_eq!(
+        health,
+        json!({"status": "ok", "model": "k3-mini", "running": false, "running_requests": 0, "waiting": 0})
+    );
     assert_eq!(server.get("/openapi.json").text(), deltafin_openapi::DOCUMENT);
 }
 

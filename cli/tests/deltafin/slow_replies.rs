@@ -18,7 +18,8 @@ fn start(model_name: Option<String>) -> (Server, Http, TempDir) {
 
 fn start_with(model_name: Option<String>, options: Options, moment: Duration) -> (Server, Http, TempDir) {
     let root = TempDir::new().unwrap();
-    let engine = Engine::open(&Options { model_root: Some(root.path().into()), ..options }).unwrap();
+    let mut engine = Engine::open(&Options { model_root: Some(root.path().into()), ..options }).unwrap();
+    engine.set_parallel(std::num::NonZeroUsize::MIN);
     let settings = Settings {
         model_name,
         max_tokens: 1000,

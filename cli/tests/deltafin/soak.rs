@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use crate::support::chats::{gist, golden_chats, source_file, streamed_gist, user};
 use crate::support::files::shards_in;
 use crate::support::hub::{Hub, MINI, Manners};
-use crate::support::{CHAT, COMPLETIONS, Http, TestServer, repo, text, with};
+use crate::support::{CHAT, COMPLETIONS, Http, TestServer, items, repo, text, with};
 
 const CLIENTS: u64 = 32;
 const REQUESTS: u64 = 600;
@@ -41,7 +41,10 @@ fn request(number: u64) -> (&'static str, Value) {
                 json!({"response_format": {"type": "json_object"}, "reasoning_effort": "none"}),
             ),
         ),
-        _ => (COMPLETIONS, json!({"prompt": source_file(random.usize(1..40)), "logprobs": 2, "stop": "value_30"})),
+        _ => {
+            let prompt = source_file(random.usize(1..80));
+            (COMPLETIONS, json!({"prompt": prompt, "logprobs": 2, "echo": random.bool(), "stop": "value_30"}))
+        }
     };
     (path, with(&body, limit))
 }
@@ -94,8 +97,8 @@ fn attempt(
     })
 }
 
-/// For a moment, a shard is cut short or its experts have wrong bits.
-fn fault(model: &Path, random: &mut Rng) {
+/// For a while, a shard is cut short or its experts have wrong bits.
+fn fault(model: &Path, lasts: Duration, random: &mut Rng) {
     let path = shards_in(model).swap_remove(random.usize(1..8));
     let (sound, file) = (fs::read(&path).unwrap(), File::options().write(true).open(&path).unwrap());
     let half = sound.len() / 2;
@@ -104,7 +107,7 @@ fn fault(model: &Path, random: &mut Rng) {
         false => file.write_all_at(&Vec::from_iter(sound[half..].iter().map(|byte| byte ^ 1)), half as u64),
     }
     .unwrap();
-    sleep(Duration::from_millis(150));
+    sleep(lasts);
     file.write_all_at(&sound[half..], half as u64).unwrap();
 }
 
@@ -133,13 +136,14 @@ fn soak_every_finished_answer_is_its_cold_run_and_nothing_grows() {
         .zip(["dspark", "qwen"])
         .map(|(flag, name)| format!("--{flag}={}", repo(&format!("mini/{name}-mini")).display()));
     let others =
-        "--served-model-name=k3-mini --queue=24 --expert-cache=3M --state-memory=16M --state-disk=64M --response-memo-entries=50".split(' ');
+        "--served-model-name=k3-mini --parallel=12 --queue=12 --expert-cache=3M --state-memory=16M --state-disk=64M --response-memo-entries=50".split(' ');
     let flags = Vec::from_iter(drafters.chain(others.chain(["--model", MINI]).map(String::from)));
     let start = || TestServer::at(root.path(), &Vec::from_iter(flags.iter().map(String::as_str)));
 
     // Each life of the server has a number, so that only the kill excuses a broken connection.
     let mut server = start();
     let life = RwLock::new((0, Some(server.address)));
+    let mut most_sharing = 0;
     let (answers, ends, mut lives) =
         (Mutex::new(BTreeMap::new()), Mutex::new(BTreeMap::<_, usize>::new()), [Vec::new(), Vec::new()]);
     let client = |seed| {
@@ -166,8 +170,13 @@ fn soak_every_finished_answer_is_its_cold_run_and_nothing_grows() {
                 sleep(Duration::from_millis(250));
                 let files = fs::read_dir(format!("/proc/{}/fd", server.process.child.id())).unwrap().count();
                 samples.push([server.process.memory("VmRSS:"), files as u64]);
+                let status = server.get("/status").json("Status");
+                let sharing = items(&status["passes"]).iter().filter_map(|pass| pass["requests"].as_u64());
+                most_sharing = sharing.fold(most_sharing, u64::max);
                 if samples.len() % 40 == 20 {
-                    fault(&root.path().join("models").join(MINI), &mut random);
+                    // A layer's retries outlast only the short ones.
+                    let lasts = Duration::from_millis(if samples.len() % 80 == 20 { 1500 } else { 150 });
+                    fault(&root.path().join("models").join(MINI), lasts, &mut random);
                 }
             }
             let mut life = life.write().unwrap();
@@ -181,7 +190,8 @@ fn soak_every_finished_answer_is_its_cold_run_and_nothing_grows() {
     drop(server);
 
     let (answers, ends, cold) = (answers.into_inner().unwrap(), ends.into_inner().unwrap(), TestServer::cold());
-    println!("{ends:?}; {} distinct answers", answers.len());
+    println!("{ends:?}; {} distinct answers; up to {most_sharing} requests in a pass", answers.len());
+    assert!(most_sharing >= 4);
     assert!(["finished", "cancelled", "failed", "refused", "cut off"].iter().all(|end| ends.contains_key(end)));
     for (number, answer) in answers {
         let (path, body) = request(number);

@@ -77,7 +77,13 @@ impl DSparkBlueprint {
     pub fn load(self, device: &Arc<dyn Device>, on_card: bool) -> Result<DSpark> {
         let residency = Residency::whole(&self.stored.footprint, on_card);
         let (trunk, _) = self.stored.load(device, &residency, CacheRoom::default())?;
-        Ok(DSpark { dims: self.dims, weights: self.weights, trunk, identity: self.identity, waiting: Vec::new() })
+        Ok(DSpark {
+            dims: Arc::new(self.dims),
+            weights: Arc::new(self.weights),
+            trunk: Arc::new(trunk),
+            identity: self.identity,
+            waiting: Vec::new(),
+        })
     }
 }
 
@@ -89,9 +95,9 @@ pub struct Proposal {
 }
 
 pub struct DSpark {
-    dims: Dims,
-    weights: DSparkWeights,
-    trunk: Trunk,
+    dims: Arc<Dims>,
+    weights: Arc<DSparkWeights>,
+    trunk: Arc<Trunk>,
     identity: u64,
     /// The joined taps of the positions that follow the sequence's drafter rows.
     waiting: Vec<Buffer>,
@@ -149,6 +155,16 @@ impl DSpark {
 }
 
 impl Drafter for DSpark {
+    fn fork(&self) -> Option<Box<dyn Drafter>> {
+        Some(Box::new(Self {
+            dims: self.dims.clone(),
+            weights: self.weights.clone(),
+            trunk: self.trunk.clone(),
+            identity: self.identity,
+            waiting: Vec::new(),
+        }))
+    }
+
     fn begin(&mut self, _: &[u32]) {
         self.waiting.clear();
     }
@@ -166,7 +182,18 @@ impl Drafter for DSpark {
     }
 
     fn observe(&mut self, model: &Model, sequence: &mut Sequence, taps: &[Buffer], rows: usize) -> Result<()> {
-        if sequence.drafter_rows.len + self.waiting_rows() + rows != sequence.tokens().len() {
+        self.observe_tile(model, sequence, taps, rows, 0)
+    }
+
+    fn observe_tile(
+        &mut self,
+        model: &Model,
+        sequence: &mut Sequence,
+        taps: &[Buffer],
+        rows: usize,
+        rows_after: usize,
+    ) -> Result<()> {
+        if sequence.drafter_rows.len + self.waiting_rows() + rows + rows_after != sequence.tokens().len() {
             return Ok(());
         }
         let device = &**model.device();
@@ -183,14 +210,15 @@ impl Drafter for DSpark {
             [taps] => ops.linear(self.weights.context_projection, taps)?,
             several => ops.linear(self.weights.context_projection, &ops.device.stack(several)?)?,
         };
-        let (context, rows) =
-            (ops.norm(self.weights.context_norm, &projected, dims.epsilon)?, &mut sequence.drafter_rows);
+        let context = ops.norm(self.weights.context_norm, &projected, dims.epsilon)?;
+        let rows = &mut sequence.drafter_rows;
         let at = self.positions(ops.device, rows.len, context.rows())?;
         rows.layers.resize(dims.layers, RowCache::new(1, dims.row_width()));
         for (layer, cache) in self.weights.layers.iter().zip(&mut rows.layers) {
-            layer.remember(ops, dims, cache, &at, &context)?;
+            layer.remember(ops, cache, &at, &context)?;
         }
-        (rows.owner, rows.len) = (self.identity, rows.len + context.rows());
+        rows.owner = self.identity;
+        rows.len += context.rows();
         Ok(())
     }
 }

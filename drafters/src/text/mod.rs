@@ -6,7 +6,7 @@ mod transcript;
 
 use std::ops::ControlFlow;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use deltafin_kernels::Device;
@@ -67,14 +67,17 @@ impl TextBlueprint {
     pub fn load(self, device: Arc<dyn Device>, on_card: bool, target: Codec) -> Result<TextDrafter> {
         let model = self.model.load_whole(device, on_card)?;
         let max_steps = MAX_STEPS.min(model.shape().max_context / 4);
+        let window = WINDOW.min(model.shape().max_context - max_steps);
         let mut drafter = TextDrafter {
-            transcript: Transcript::new(WINDOW.min(model.shape().max_context - max_steps)),
+            transcript: Transcript::new(window),
             sequence: model.new_sequence()?,
-            model,
+            vocab: model.shape().vocab,
+            model: Arc::new(Mutex::new(model)),
+            window,
             max_steps,
-            healer: Healer::new(&self.tokenizer),
-            tokenizer: self.tokenizer,
-            speller: Speller::new(target),
+            healer: Arc::new(Healer::new(&self.tokenizer)),
+            tokenizer: Arc::new(self.tokenizer),
+            speller: Arc::new(Speller::new(target)),
             step_seconds: f64::NAN,
             row_seconds: f64::NAN,
             caught_up_in: 0.0,
@@ -88,12 +91,14 @@ impl TextBlueprint {
 }
 
 pub struct TextDrafter {
-    model: Model,
+    model: Arc<Mutex<Model>>,
     sequence: Sequence,
+    vocab: usize,
+    window: usize,
     max_steps: usize,
-    tokenizer: Tokenizer,
-    healer: Healer,
-    speller: Speller,
+    tokenizer: Arc<Tokenizer>,
+    healer: Arc<Healer>,
+    speller: Arc<Speller>,
     transcript: Transcript,
     step_seconds: f64,
     row_seconds: f64,
@@ -106,13 +111,15 @@ impl TextDrafter {
     fn logits_after(&mut self, ids: &[u32], rows: usize, watch: Watch) -> Result<Vec<f32>> {
         let shared = transcript::shared_len(self.sequence.tokens(), ids).min(ids.len() - rows);
         self.sequence.truncate(shared);
-        let (start, mut logits) = (Instant::now(), Vec::new());
+        let mut model = self.model.lock().unwrap_or_else(PoisonError::into_inner);
+        let start = Instant::now();
+        let mut logits = Vec::new();
         for chunk in ids[shared..].rchunks(CHUNK_ROWS).rev() {
-            let pass = self.model.pass(&mut self.sequence, chunk, Keep::All, watch)?;
+            let pass = model.pass(&mut self.sequence, chunk, Keep::All, watch)?;
             if self.sequence.tokens().len() + chunk.len() == ids.len() {
-                logits = self.model.logits(&pass, chunk.len() - rows..chunk.len())?;
+                logits = model.logits(&pass, chunk.len() - rows..chunk.len())?;
             }
-            self.model.commit(&mut self.sequence, pass, chunk.len())?;
+            model.commit(&mut self.sequence, pass, chunk.len())?;
         }
         let blend = |mean: f64, seconds: f64| if mean.is_nan() { seconds } else { 0.8 * mean + 0.2 * seconds };
         let seconds = start.elapsed().as_secs_f64();
@@ -129,12 +136,28 @@ impl TextDrafter {
 }
 
 impl Drafter for TextDrafter {
+    fn fork(&self) -> Option<Box<dyn Drafter>> {
+        let mut sequence = self.sequence.clone();
+        sequence.truncate(0);
+        Some(Box::new(Self {
+            model: self.model.clone(),
+            sequence,
+            tokenizer: self.tokenizer.clone(),
+            healer: self.healer.clone(),
+            speller: self.speller.clone(),
+            transcript: Transcript::new(self.window),
+            ..*self
+        }))
+    }
+
     fn propose(&mut self, ask: Ask) -> Result<Draft> {
         self.caught_up_in = 0.0;
         self.transcript.follow(ask.history, self.speller.tokenizer(), &self.tokenizer)?;
         // The text may end inside what this model would write as one token, so its last token is chosen again.
         let (mut ids, mut debt) = (self.transcript.ids().to_vec(), self.transcript.incomplete().to_vec());
-        let (known, vocab, mut written) = (ids.clone(), self.model.shape().vocab, Written::default());
+        let known = ids.clone();
+        let vocab = self.vocab;
+        let mut written = Written::default();
         if let [_, .., last] = known[..] {
             ids.pop();
             debt.splice(0..0, self.tokenizer.token_bytes(last).iter().copied());

@@ -1,13 +1,14 @@
 //! From tokens to what a client sees of them: deltas, cut at stop strings, each after its tokens' scores.
 
 use std::collections::VecDeque;
+use std::rc::Rc;
 
 use deltafin_text::{Codec, Delta, Ending, Grammar, OutputParser, StopStrings};
 
 use crate::{Event, Listener, Request, Scored};
 
 pub struct Delivery<'a> {
-    request: &'a Request,
+    request: Rc<Request>,
     codec: &'a Codec,
     parser: OutputParser,
     stops: StopStrings,
@@ -22,9 +23,8 @@ pub struct Delivery<'a> {
 }
 
 impl<'a> Delivery<'a> {
-    pub fn new(request: &'a Request, codec: &'a Codec) -> Self {
+    pub fn new(request: Rc<Request>, codec: &'a Codec) -> Self {
         Self {
-            request,
             codec,
             parser: codec.parser(request.prompt.grammar),
             stops: StopStrings::new(&request.stop),
@@ -34,6 +34,7 @@ impl<'a> Delivery<'a> {
             echo_is_due: request.echo,
             reasoning_tokens: 0,
             called_a_tool: false,
+            request,
         }
     }
 

@@ -1,58 +1,87 @@
 //! From rows of logits to tokens and text, and when to stop.
 
 mod delivery;
+mod digest;
 mod sampler;
+mod unfinished;
 
 use std::ops::ControlFlow;
+use std::rc::Rc;
 
 use deltafin_text::{Codec, Ending};
 
+use crate::events::Caller;
 use crate::memo::Transcript;
-use crate::{EngineError, Event, Finish, Listener, Outcome, Request, Result, Scored, Stats, Token};
+use crate::{EngineError, Event, Finish, Outcome, Request, Result, Scored, Stats, Token};
 use delivery::Delivery;
+use digest::Digest;
 use sampler::{Sampler, score};
+pub use unfinished::Unfinished;
 
 pub struct Output<'a> {
-    pub listener: &'a mut dyn Listener,
-    pub request: &'a Request,
+    pub caller: Box<dyn Caller + 'a>,
+    pub request: Rc<Request>,
     /// The prompt, then all that has been generated.
     history: Vec<u32>,
     transcript: Transcript,
     stop_tokens: &'a [u32],
-    sampler: Sampler<'a>,
+    sampler: Sampler,
     delivery: Delivery<'a>,
-    digest: blake3::Hasher,
+    digest: Digest,
+    is_digest_whole: bool,
     /// Where in the history the answer starts, once any reasoning is over.
     answer_start: Option<usize>,
 }
 
 impl<'a> Output<'a> {
-    /// Begins by giving again what `before` holds of the same request's reply.
-    pub fn new(
-        request: &'a Request,
-        codec: &'a Codec,
-        before: Option<&Transcript>,
-        listener: &'a mut dyn Listener,
-    ) -> Result<Self> {
+    pub fn new(request: Rc<Request>, codec: &'a Codec, caller: Box<dyn Caller + 'a>) -> Self {
         let first = Scored { id: request.prompt.ids[0], logprob: None, top: Vec::new() };
-        let prompt = before
-            .map_or_else(|| Vec::from_iter(request.scores_prompt().then_some(first)), |before| before.prompt.clone());
-        let delivery = Delivery::new(request, codec);
-        let mut output = Self {
-            listener,
-            request,
+        let prompt = Vec::from_iter(request.scores_prompt().then_some(first));
+        let delivery = Delivery::new(request.clone(), codec);
+        Self {
+            caller,
             history: request.prompt.ids.clone(),
             transcript: Transcript { prompt, ..Transcript::default() },
             stop_tokens: if request.ignore_eos { &[] } else { codec.stop_tokens() },
-            sampler: Sampler::new(request),
+            sampler: Sampler::new(&request),
             answer_start: delivery.in_answer().then_some(request.prompt.ids.len()),
             delivery,
-            digest: blake3::Hasher::new(),
-        };
-        for token in before.iter().flat_map(|before| &before.reply).take(request.max_new) {
-            output.emit(token.clone(), false)?;
+            digest: Digest::default(),
+            is_digest_whole: true,
+            request,
         }
-        Ok(output)
+    }
+
+    /// Begins by giving again what `before` holds of the same request's reply. `digest` is of all of that.
+    pub fn replay(&mut self, before: &Transcript, digest: Option<Digest>) -> Result<()> {
+        self.adopt_scores(&before.prompt);
+        self.is_digest_whole = digest.is_some() || before.reply.is_empty();
+        self.digest = digest.unwrap_or_default();
+        before.reply.iter().take(self.request.max_new).try_for_each(|token| self.emit(token.clone(), false))
+    }
+
+    /// Takes the scores of the prompt's first tokens from another request that began with them.
+    pub fn adopt_scores(&mut self, scores: &[Scored]) {
+        if self.request.scores_prompt() {
+            self.transcript.prompt.extend(scores.iter().skip(self.transcript.prompt.len()).cloned());
+        }
+    }
+
+    pub fn transcript(&self) -> &Transcript {
+        &self.transcript
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.room() == 0 && !self.awaits_scores()
+    }
+
+    /// What a retry could go on from, if anything.
+    pub fn unfinished(&self) -> Option<Unfinished> {
+        let has_work = !self.transcript.reply.is_empty() || self.transcript.prompt.len() > 1;
+        (has_work && !self.is_complete()).then(|| Unfinished {
+            transcript: self.transcript.clone(),
+            digest: self.is_digest_whole.then(|| self.digest.clone()),
+        })
     }
 
     pub fn history(&self) -> &[u32] {
@@ -79,7 +108,7 @@ impl<'a> Output<'a> {
 
     /// What a pass is told between layers.
     pub fn go_on(&self) -> ControlFlow<()> {
-        if self.listener.cancelled() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        if self.caller.cancelled() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }
 
     /// Tokens that are certain to come next.
@@ -113,36 +142,36 @@ impl<'a> Output<'a> {
     }
 
     fn emit(&mut self, token: Scored, drafted: bool) -> Result<()> {
-        let (id, logprob) = (token.id, token.logprob.unwrap_or_default());
-        self.delivery.echo_once(&self.transcript.prompt, self.listener);
+        let id = token.id;
+        let logprob = token.logprob.unwrap_or_default();
+        self.delivery.echo_once(&self.transcript.prompt, &mut *self.caller);
         self.history.push(id);
         self.sampler.push(id)?;
-        self.listener.event(Event::Token(Token { id, logprob, drafted }));
-        self.delivery.push(&token, self.listener);
+        self.caller.event(Event::Token(Token { id, logprob, drafted }));
+        self.delivery.push(&token, &mut *self.caller);
         self.transcript.reply.push(token);
         self.transcript.ended = self.stop_tokens.contains(&id) || self.sampler.is_over() || self.delivery.is_over();
         self.answer_start = self.answer_start.or(self.delivery.in_answer().then_some(self.history.len()));
         Ok(())
     }
 
-    pub fn finish(mut self, stats: Stats) -> (Outcome, Transcript) {
-        let (ended, cancelled) = (self.transcript.ended, self.room() > 0 || self.awaits_scores());
-        self.delivery.echo_once(&self.transcript.prompt, self.listener);
-        self.delivery.finish(if ended { Ending::StopToken } else { Ending::CutShort }, self.listener);
+    pub fn finish(&mut self, stats: Stats) -> Outcome {
+        let ended = self.transcript.ended;
+        self.delivery.echo_once(&self.transcript.prompt, &mut *self.caller);
+        self.delivery.finish(if ended { Ending::StopToken } else { Ending::CutShort }, &mut *self.caller);
         let finish = match ended {
             true if self.delivery.called_a_tool => Finish::ToolCalls,
             true => Finish::Stop,
-            false if cancelled => Finish::Cancelled,
+            false if !self.is_complete() => Finish::Cancelled,
             false => Finish::Length,
         };
-        let outcome = Outcome {
-            ids: self.history.split_off(self.request.prompt.ids.len()),
+        Outcome {
+            ids: self.history[self.request.prompt.ids.len()..].to_vec(),
             logprobs: self.transcript.reply.iter().filter_map(|token| token.logprob).collect(),
             finish,
             reasoning_tokens: self.delivery.reasoning_tokens,
             logits_digest: self.digest.finalize().to_hex().to_string(),
             stats,
-        };
-        (outcome, self.transcript)
+        }
     }
 }

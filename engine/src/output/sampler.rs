@@ -7,16 +7,16 @@ use deltafin_text::Guide;
 
 use crate::{Bias, Request, Result, Scored};
 
-pub struct Sampler<'a> {
-    bias: &'a Bias,
+pub struct Sampler {
+    bias: Bias,
     /// How often each token has been generated, if that is penalised.
     counts: HashMap<u32, u32>,
     guide: Option<Guide>,
 }
 
-impl<'a> Sampler<'a> {
-    pub fn new(request: &'a Request) -> Self {
-        Self { bias: &request.bias, counts: HashMap::new(), guide: request.guide.clone() }
+impl Sampler {
+    pub fn new(request: &Request) -> Self {
+        Self { bias: request.bias.clone(), counts: HashMap::new(), guide: request.guide.clone() }
     }
 
     /// `None` if the logits are not numbers.

@@ -15,19 +15,28 @@ const MARKS: (u64, u64) = (2, 4);
 pub struct CardPlan {
     pub budget: u64,
     pub floor: u64,
-    /// Buffers, one sequence's state and any drafters.
+    /// Buffers, one short request's state and any drafters.
     pub working: u64,
     pub holds_drafters: bool,
     /// How many prefixes a prompt's pass may hand out.
     pub marks: usize,
 }
 
+/// What a card's plan means for the requests.
+#[derive(Clone, Copy)]
+pub(super) struct ForRequests {
+    pub working: Working,
+    /// The part of [`CardPlan::working`] that is theirs, and what is kept from the trunk for them beyond it.
+    pub least: u64,
+    pub set_aside: u64,
+}
+
 impl CardPlan {
-    pub(super) fn new(demands: &Demands, budget: u64, host: u64, options: &Options) -> Result<(Self, Working)> {
+    pub(super) fn new(demands: &Demands, budget: u64, host: u64, options: &Options) -> Result<(Self, ForRequests)> {
         let Demands { footprint, drafters, .. } = demands;
         let largest = footprint.least_trunk().max(footprint.slot).max(drafters.weights / 4);
-        let (weights, recurrent) =
-            (footprint.trunk() + footprint.experts() + drafters.weights, recurrent_bytes(demands));
+        let weights = footprint.trunk() + footprint.experts() + drafters.weights;
+        let recurrent = recurrent_bytes(demands);
         let reserve = SLACK + cuda::scratch_bytes(weights, largest) + MARKS.0 * recurrent;
         let sized = |spare| Working::new(demands, budget.saturating_add(host), spare, options);
         let floor = reserve + sized(Spare::default()).bytes;
@@ -49,7 +58,14 @@ impl CardPlan {
         let working = sized(Spare { context, chunk: (left / 4).min(budget / 10) });
         let bytes = reserve + working.bytes + more_marks * recurrent;
         let holds_drafters = drafters.weights <= (budget - bytes) / 2;
-        let bytes = bytes + if holds_drafters { drafters.weights } else { 0 };
-        Ok((Self { budget, floor, working: bytes, holds_drafters, marks: (MARKS.0 + more_marks) as usize }, working))
+        let least = Working::least(demands, options).bytes.min(working.bytes);
+        let plan = Self {
+            budget,
+            floor,
+            working: reserve + least + if holds_drafters { drafters.weights } else { 0 },
+            holds_drafters,
+            marks: (MARKS.0 + more_marks) as usize,
+        };
+        Ok((plan, ForRequests { working, least: least + MARKS.0 * recurrent, set_aside: bytes - reserve - least }))
     }
 }

@@ -1,6 +1,7 @@
 //! Dividing memory: working buffers and state, then the trunk, then the expert cache.
 
 mod card;
+mod pools;
 mod working;
 
 use std::fmt;
@@ -9,6 +10,9 @@ use deltafin_storage::{CacheRoom, Residency, Size};
 
 use crate::{Demands, EngineError, Options, Result};
 pub use card::CardPlan;
+pub(crate) use pools::{Pool, Pools, Usage, largest};
+use pools::{Sizes, TrunkRoom};
+pub(crate) use working::CHUNK_ROWS;
 use working::{Spare, Working, saved_bytes};
 
 /// The program, the catalog of weights and the packed activations of a product.
@@ -20,18 +24,23 @@ const THREAD_SCRATCH: u64 = 8 << 20;
 /// NVIDIA's driver and compiler, and weights on their way to the card.
 const GPU_OVERHEAD: u64 = 850 << 20;
 
+/// On a card, longer tiles hide the uploads of the weights that aren't there.
+const MOST_TILE_ROWS: usize = 2048;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Plan {
     pub budget: u64,
     /// The least budget that these options allow.
     pub floor: u64,
     pub context: usize,
+    /// The most rows of a prompt in one pass.
     pub chunk_rows: usize,
     pub widest_draft: usize,
-    /// Buffers, drafters and one sequence's state, as far as they aren't on the card.
+    /// Buffers, drafters and one short request's state, as far as they aren't on the card.
     pub working: u64,
     pub state_memory: u64,
     pub trunk: Residency,
+    /// While no request has borrowed from it.
     pub expert_cache: CacheRoom,
     pub all_experts: u64,
     pub card: Option<CardPlan>,
@@ -39,7 +48,11 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(demands: &Demands, budget: u64, options: &Options) -> Result<Self> {
-        let Demands { shape, footprint, drafters, threads, card } = demands;
+        Self::with_pools(demands, budget, options).map(|(plan, _)| plan)
+    }
+
+    pub(crate) fn with_pools(demands: &Demands, budget: u64, options: &Options) -> Result<(Self, Pools)> {
+        let Demands { shape, footprint, drafters, threads, card, .. } = demands;
         if let Some(context) = options.context.filter(|&context| context > shape.max_context) {
             return Err(EngineError::Setup(format!(
                 "--context {context} is more than this model's limit of {}",
@@ -57,45 +70,69 @@ impl Plan {
         // pass to hold, but as far as there is room it has a sequence that is being saved.
         let sized = |spare: u64| {
             let working = on_card
+                .map(|requests| requests.working)
                 .unwrap_or_else(|| Working::new(demands, budget, Spare { context: spare, chunk: spare }, options));
             let in_memory = if card.is_some() { working.sequence.min(spare) } else { working.bytes };
             let state_memory = options.state_memory.unwrap_or((budget / 20).min(spare));
             (working, state_memory, overhead + in_memory + saved_bytes(demands, state_memory, options))
         };
 
-        let card_room = card.as_ref().map_or(0, |card| card.budget - card.working);
+        let card_rest = card.as_ref().map_or(0, |card| card.budget - card.working);
+        let card_room = card_rest - on_card.map_or(0, |requests| requests.set_aside);
         let cache_for =
             |room: u64, cached: u64| options.expert_cache.unwrap_or(cached + room).min(footprint.experts()) - cached;
-        let trunk_on_card = Residency::within(footprint, card_room, footprint.trunk());
-        // What the trunk leaves of a card that it doesn't fit is too little to cache with.
-        let left = if trunk_on_card.resident == 0 { card_room - trunk_on_card.on_card } else { 0 };
-        let cache_on_card = cache_for(left, 0).min(left / footprint.slot.max(1) * footprint.slot);
+        let left_on_card = card_rest - Residency::within(footprint, card_room, footprint.trunk()).on_card;
+        let cache_on_card = cache_for(left_on_card, 0).min(left_on_card / footprint.slot.max(1) * footprint.slot);
         let asked_cache = cache_for(0, cache_on_card);
         // A tensor for the card is read whole and then packed, while the rest of memory is still empty.
         let loading = card.as_ref().map_or(0, |_| overhead + 2 * footprint.least_trunk());
         let floor = loading.max(sized(0).2 + footprint.least_trunk() + asked_cache);
         let spare = budget.checked_sub(floor).ok_or_else(|| too_little(floor, budget, options))?;
 
-        let (Working { context, chunk_rows, widest_draft, .. }, state_memory, taken) = sized(spare / 5);
-        let (working, for_weights) = (taken - state_memory, budget - taken);
-        let trunk = Residency::within(footprint, card_room, for_weights - asked_cache);
-        let expert_cache = CacheRoom {
-            memory: cache_for(for_weights - trunk.resident - trunk.ring, cache_on_card),
-            card: cache_on_card,
+        let (working, state_memory, taken) = sized(spare / 5);
+        let trunk = Residency::within(footprint, card_room, budget - taken - asked_cache);
+        let least = if card.is_some() { 0 } else { Working::least(demands, options).bytes.min(working.bytes) };
+        let set_aside = if card.is_some() { 0 } else { working.bytes - least };
+        let taken = taken - set_aside;
+        let left = budget - taken - trunk.resident - trunk.ring;
+        let expert_cache = CacheRoom { memory: cache_for(left, cache_on_card), card: cache_on_card };
+
+        let trunk_memory = trunk.resident + trunk.ring;
+        // What is set aside for prefixes beyond their own memory is for those that a pass hands out.
+        let for_marks = saved_bytes(demands, state_memory, options) - state_memory;
+        let pools = Pools {
+            sizes: Sizes::new(demands),
+            tile_rows: on_card.map_or(CHUNK_ROWS.0, |_| (working.chunk_rows / 2).clamp(CHUNK_ROWS.0, MOST_TILE_ROWS)),
+            card: on_card
+                .map(|requests| Pool { own: requests.least + left_on_card - cache_on_card, cache: cache_on_card }),
+            host: Pool { own: least + for_marks + left - expert_cache.memory, cache: expert_cache.memory },
+            trunk: TrunkRoom {
+                card: card_room,
+                memory: trunk_memory,
+                lendable: trunk_memory.saturating_sub(footprint.least_trunk()),
+            },
         };
-        Ok(Self {
+        let plan = Self {
             budget,
             floor,
-            context,
-            chunk_rows,
-            widest_draft,
-            working,
+            context: working.context,
+            chunk_rows: match options.prefill_chunk {
+                Some(_) => working.chunk_rows,
+                None => pools.chunk_rows(working.context, drafters.fixed),
+            },
+            widest_draft: working.widest_draft,
+            // What is set aside counts as working memory only where the cache has no use for it.
+            working: taken - state_memory + set_aside.min(left - expert_cache.memory),
             state_memory,
             trunk,
             expert_cache,
             all_experts: footprint.experts(),
-            card,
-        })
+            card: card.zip(on_card).map(|(card, requests)| CardPlan {
+                working: card.working + requests.set_aside.min(left_on_card - cache_on_card),
+                ..card
+            }),
+        };
+        Ok((plan, pools))
     }
 }
 
@@ -163,16 +200,37 @@ mod tests {
                 let used =
                     plan.working + plan.state_memory + plan.trunk.resident + plan.trunk.ring + plan.expert_cache.memory;
                 assert!(used == budget || used < budget && plan.trunk.streamed == 0 && options.expert_cache.is_some());
-                assert!(
-                    plan.trunk.streamed == 0 || plan.expert_cache.memory == options.expert_cache.unwrap_or(0),
-                    "the trunk comes first"
-                );
+                let for_cache = options.expert_cache.unwrap_or(budget / 5 + plan.context as u64 * 55_296);
+                let for_cache = for_cache + options.prefill_chunk.map_or(0, |rows| rows as u64 * 1_000_000);
+                assert!(plan.trunk.streamed == 0 || plan.expert_cache.memory <= for_cache, "the trunk comes first");
             }
         }
         assert!(Plan::new(&demands, 999 * GIB, &Options::default()).unwrap().trunk.resident < 86_000_000_000);
         assert!(Plan::new(&demands, 7 * GIB, &Options::default()).is_ok());
         let too_long = Options { context: Some(1 << 21), ..Options::default() };
         assert!(Plan::new(&demands, 999 * GIB, &too_long).unwrap_err().to_string().contains("limit of 1048576"));
+    }
+
+    #[test]
+    fn a_long_prompt_of_k3_is_one_pass_on_any_device_and_an_unused_context_is_cache() {
+        let mut demands = Demands::imagine(&deltafin_verifier::k3_config().unwrap(), &Options::default()).unwrap();
+        // DSpark's taps and rows.
+        demands.drafters.per_row = 5 * 4 * 7168;
+        demands.drafters.per_token = 5 * 4 * 576;
+        for card in [None, Some(7 * GIB), Some(11 * GIB), Some(22 * GIB), Some(76 * GIB)] {
+            let demands = Demands { card, ..demands.clone() };
+            let floor = Plan::new(&demands, 999 * GIB, &Options::default()).unwrap().floor;
+            for (spare, rows) in [(32_000_000_000, 20_000), (64_000_000_000, 65_536)] {
+                let plan = Plan::new(&demands, floor + spare, &Options::default()).unwrap();
+                // The smallest card has no room for so long a context.
+                assert!(plan.chunk_rows >= if card == Some(7 * GIB) { 20_000 } else { rows }, "{card:?}: {plan:?}");
+            }
+        }
+        let cache = |context| {
+            let options = Options { context: Some(context), ..Options::default() };
+            Plan::new(&demands, 128 * GIB, &options).unwrap().expert_cache
+        };
+        assert_eq!(cache(2048), cache(65_536));
     }
 
     #[test]
@@ -193,7 +251,7 @@ mod tests {
                     plan(card, memory, &options).unwrap();
                 assert!(on_card.unwrap().working + trunk.on_card + expert_cache.card <= card);
                 assert!(working + state_memory + trunk.resident + trunk.ring + expert_cache.memory <= memory);
-                assert!(expert_cache.card == 0 || trunk.resident + trunk.streamed == 0, "the trunk comes first");
+                assert!(expert_cache.card < 20 * GIB || trunk.resident + trunk.streamed == 0, "the trunk comes first");
                 assert!(options.expert_cache.is_none_or(|asked| expert_cache.total() == asked));
             }
         }

@@ -2,12 +2,13 @@
 
 use deltafin_kv::{LayerShape, Prefixes};
 
+use super::pools::Sizes;
 use crate::{Demands, Options};
 
 /// Unless one is asked for, the context is as long as a tenth of the memory allows, within these bounds.
 const CONTEXT: (usize, usize) = (2048, 65_536);
-/// The same for a prompt's chunks, each of which rereads the model.
-const CHUNK_ROWS: (usize, usize) = (512, 8192);
+/// The same for the rows that are set aside for prompts. A longer one borrows more.
+pub const CHUNK_ROWS: (usize, usize) = (512, 8192);
 /// The most drafts in a pass, unless a width is asked for: as many as fit in a prompt pass's memory, within these bounds.
 const WIDEST_DRAFT: (usize, usize) = (15, 255);
 
@@ -29,14 +30,21 @@ pub struct Working {
 }
 
 impl Working {
+    /// What one short request needs. All else that is set aside is the expert cache's until it is used.
+    pub fn least(demands: &Demands, options: &Options) -> Self {
+        let options = Options {
+            context: options.context.map(|context| context.min(CONTEXT.0)),
+            prefill_chunk: options.prefill_chunk.map(|rows| rows.min(CHUNK_ROWS.0)),
+            ..options.clone()
+        };
+        Self::new(demands, 0, Spare::default(), &options)
+    }
+
     pub fn new(demands: &Demands, budget: u64, spare: Spare, options: &Options) -> Self {
-        let Demands { shape, drafters, card, .. } = demands;
-        let total = |bytes: fn(LayerShape) -> u64| shape.layers.iter().copied().map(bytes).sum::<u64>();
-        let (fixed_state, per_token) =
-            (recurrent_bytes(demands), total(LayerShape::bytes_per_token) + drafters.per_token);
-        // A card keeps attention's sums apart from their means.
-        let per_row = shape.bytes_per_row + card.map_or(0, |_| shape.bytes_per_row / 3) + drafters.per_row;
-        let verify_row = per_row + total(LayerShape::bytes_per_undecided_row) + 8 * shape.vocab as u64;
+        let Demands { shape, drafters, .. } = demands;
+        let sizes = Sizes::new(demands);
+        let Sizes { recurrent: fixed_state, per_token, verify_row, .. } = sizes;
+        let per_row = sizes.carried + sizes.scratch;
         let within = |(least, most): (usize, usize), each: u64, spare: u64| {
             let fitting = (budget / 10 / each.max(1)).min(least as u64 + spare / each.max(1));
             (fitting as usize).clamp(least, most)

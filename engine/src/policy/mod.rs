@@ -66,6 +66,14 @@ struct Unscored {
     scored: usize,
 }
 
+/// What is one request's own. All that is learned is shared.
+#[derive(Default)]
+pub struct RequestState {
+    kind: usize,
+    generated: usize,
+    unscored: Vec<Unscored>,
+}
+
 pub struct Policy {
     fixed_width: Option<usize>,
     costs: Costs,
@@ -73,11 +81,13 @@ pub struct Policy {
     prompt: Option<(usize, f64)>,
     /// For raw prompts and for chats, on which a drafter can fare very differently.
     records: [Vec<Record>; 2],
+    /// Of the request that is being drafted for, and the rows of others in its pass.
     kind: usize,
-    unscored: Vec<Unscored>,
+    generated: usize,
+    other_rows: usize,
+    /// Of all requests together.
     recent_tokens: f64,
     recent_time: f64,
-    generated: usize,
     width_allowance: f64,
     trial_power: usize,
 }
@@ -90,7 +100,7 @@ impl Policy {
             prompt: None,
             records: [(); 2].map(|()| (0..drafters).map(|_| Record::default()).collect()),
             kind: 0,
-            unscored: Vec::new(),
+            other_rows: 0,
             recent_tokens: 1.0,
             recent_time: 1.0,
             generated: 0,
@@ -99,16 +109,30 @@ impl Policy {
         }
     }
 
-    /// Costs and records carry over to a new request; the last one's rate is only a first guess.
-    pub fn begin(&mut self, chat: bool) {
-        (self.recent_tokens, self.recent_time) = (4.0 * self.rate(), 4.0);
-        (self.kind, self.generated) = (usize::from(chat), 0);
-        self.unscored.clear();
+    /// Costs and records carry over to a new request. If it is alone, the last one's rate is only a first guess.
+    pub fn begin(&mut self, chat: bool, is_alone: bool) -> RequestState {
+        if is_alone {
+            self.other_rows = 0;
+            self.recent_tokens = 4.0 * self.rate();
+            self.recent_time = 4.0;
+        }
+        RequestState { kind: usize::from(chat), ..RequestState::default() }
+    }
+
+    /// The choices that follow are for this request, in a pass that has so many rows of others.
+    pub fn turn_to(&mut self, request: &RequestState, other_rows: usize) {
+        self.kind = request.kind;
+        self.generated = request.generated;
+        self.other_rows = other_rows;
     }
 
     /// Tokens a unit of time. Not drafting at all makes it 1.
     fn rate(&self) -> f64 {
         (self.recent_tokens / self.recent_time).max(1.0)
+    }
+
+    fn price(&self, choice: Choice) -> f64 {
+        self.costs.price(self.other_rows + choice.drafts + 1)
     }
 
     fn record(&self, drafter: usize) -> &Record {
@@ -118,7 +142,7 @@ impl Policy {
     pub fn score(&self, choice: Choice) -> f64 {
         match self.fixed_width {
             Some(_) => choice.tokens + 1e-9 * choice.drafts as f64,
-            None => choice.tokens + choice.paid - self.rate() * self.costs.price(choice.drafts + 1),
+            None => choice.tokens + choice.paid - self.rate() * self.price(choice),
         }
     }
 
@@ -133,7 +157,7 @@ impl Policy {
         if self.fixed_width.is_some() || self.record(drafter).is_on_trial {
             return best;
         }
-        let supposed = |choice: Choice| choice.tokens - self.rate() * self.costs.price(choice.drafts + 1).powf(power);
+        let supposed = |choice: Choice| choice.tokens - self.rate() * self.price(choice).powf(power);
         let trial = best_by(self.record(drafter), &confidence[..confidence.len().min(2 * best.drafts + 7)], supposed);
         let loss = self.score(best) - self.score(trial);
         if loss + TRIAL_FEE > self.width_allowance && loss < WIDTH_ALLOWANCE / 2.0 {
@@ -200,11 +224,19 @@ impl Policy {
     }
 
     /// The best use of a draft for the positions from `position` on.
-    pub fn weigh(&mut self, drafter: usize, draft: &Draft, position: usize, rival: Choice, effort: Effort) -> Choice {
+    pub fn weigh(
+        &mut self,
+        request: &mut RequestState,
+        drafter: usize,
+        draft: &Draft,
+        position: usize,
+        rival: Choice,
+        effort: Effort,
+    ) -> Choice {
         let seconds = effort.seconds - effort.catching_up;
         self.records[self.kind][drafter].remember(&draft.confidence, Choice { paid: 0.0, ..rival }, seconds);
         self.recent_time += self.costs.unit().map_or(0.0, |unit| seconds / unit);
-        self.unscored.push(Unscored { drafter, position, draft: draft.clone(), scored: 0 });
+        request.unscored.push(Unscored { drafter, position, draft: draft.clone(), scored: 0 });
         self.with_trial(drafter, &draft.confidence)
     }
 
@@ -213,21 +245,29 @@ impl Policy {
         self.prompt = (LEAST_TELLING_ROWS..=costs::MOST_ROWS).contains(&rows).then_some((rows, seconds));
     }
 
-    /// Ends a round: a pass of `rows` rows took `seconds`, and added the last `emitted` tokens to `history`.
-    pub fn passed(&mut self, rows: usize, seconds: f64, emitted: usize, history: &[u32]) {
-        self.recent_time = RATE_DECAY * (self.recent_time + self.costs.record(rows, seconds));
-        if let Some((rows, seconds)) = self.prompt.take() {
+    /// A pass of `rows` rows in all yielded `emitted` tokens. Its time is unknown if a prompt shared it.
+    pub fn passed(&mut self, rows: usize, seconds: Option<f64>, emitted: usize) {
+        let time = match seconds {
+            Some(seconds) => self.costs.record(rows, seconds),
+            None => self.costs.price(rows),
+        };
+        if let Some((rows, seconds)) = self.prompt.take_if(|_| seconds.is_some()) {
             self.costs.record(rows, seconds);
         }
+        self.recent_time = RATE_DECAY * (self.recent_time + time);
         self.recent_tokens = RATE_DECAY * (self.recent_tokens + emitted as f64);
-        self.generated += emitted;
         self.width_allowance = (self.width_allowance + TRIAL_SHARE * emitted as f64).min(WIDTH_ALLOWANCE);
-        let records = &mut self.records[self.kind];
+    }
+
+    /// Ends a request's round, which had `seconds` of the pass and added the last `emitted` tokens to `history`.
+    pub fn round_ended(&mut self, request: &mut RequestState, seconds: f64, emitted: usize, history: &[u32]) {
+        request.generated += emitted;
+        let records = &mut self.records[request.kind];
         for record in records.iter_mut() {
             record.allowance += TRIAL_SHARE * seconds;
             record.rounds_unasked = record.rounds_unasked.saturating_add(1);
         }
-        self.unscored.retain_mut(|Unscored { drafter, position, draft, scored }| {
+        request.unscored.retain_mut(|Unscored { drafter, position, draft, scored }| {
             for (&actual, &drafted) in history[*position + *scored..].iter().zip(&draft.tokens[*scored..]) {
                 records[*drafter].calibration.record(draft.confidence[*scored], actual == drafted);
                 *scored += 1;

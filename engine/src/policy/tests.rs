@@ -31,8 +31,9 @@ struct Run {
 fn run(policy: &mut Policy, curve: Curve, guessers: &[Guesser], tokens: usize) -> Run {
     let (mut random, mut history, mut seconds) = (fastrand::Rng::with_seed(10), vec![0], 0.0);
     let (mut asked, mut widest) = (vec![0; guessers.len()], 0);
-    policy.begin(false);
+    let mut request = policy.begin(false, true);
     while history.len() < tokens {
+        policy.turn_to(&request, 0);
         let (mut best, mut rows) = (Choice::NONE, Vec::new());
         for (index, guesser) in guessers.iter().enumerate() {
             if !policy.worth_asking(index, best, 0.0, 1000) {
@@ -45,8 +46,14 @@ fn run(policy: &mut Policy, curve: Curve, guessers: &[Guesser], tokens: usize) -
                 tokens: positions.clone().map(|at| u32::from(wrong(at))).collect(),
                 confidence: positions.map(|at| guesser.claim.unwrap_or(skill(at))).collect(),
             };
-            let choice =
-                policy.weigh(index, &draft, history.len(), best, Effort { seconds: guesser.seconds, catching_up: 0.0 });
+            let choice = policy.weigh(
+                &mut request,
+                index,
+                &draft,
+                history.len(),
+                best,
+                Effort { seconds: guesser.seconds, catching_up: 0.0 },
+            );
             (asked[index], seconds) = (asked[index] + 1, seconds + guesser.seconds);
             if policy.score(choice) > policy.score(best) {
                 (best, rows) = (choice, draft.tokens[..choice.drafts].to_vec());
@@ -56,7 +63,8 @@ fn run(policy: &mut Policy, curve: Curve, guessers: &[Guesser], tokens: usize) -
         let time = curve(rows.len() as f64 + 1.0);
         let noise = (0.8 + 0.4 * random.f64()) * if random.usize(0..50) == 0 { 6.0 } else { 1.0 };
         history.resize(history.len() + emitted, 0);
-        policy.passed(rows.len() + 1, time * noise, emitted, &history);
+        policy.passed(rows.len() + 1, Some(time * noise), emitted);
+        policy.round_ended(&mut request, time * noise, emitted, &history);
         (seconds, widest) = (seconds + time, widest.max(rows.len()));
     }
     Run { rate: (history.len() - 1) as f64 / seconds, asked, widest }
@@ -114,7 +122,8 @@ fn a_drafter_out_of_favour_returns_when_it_improves_or_passes_get_dearer() {
 fn a_wide_pass_that_was_held_up_at_first_is_not_the_end_of_drafting() {
     let (mut policy, sure) = (Policy::new(1, None), Guesser { skill: [0.97, 0.97], seconds: 1.5, ..FAIR });
     for (rows, seconds) in [(1, 1.0), (8, 12.0), (1, 1.0), (1, 1.0)] {
-        policy.passed(rows, seconds, 1, &[]);
+        policy.passed(rows, Some(seconds), 1);
+        policy.round_ended(&mut RequestState::default(), seconds, 1, &[]);
     }
     let curve: Curve = |rows| rows.sqrt();
     let (misled, fresh) = (run(&mut policy, curve, &[sure], 600).rate, auto(curve, &[sure], 600).rate);
@@ -141,7 +150,8 @@ fn what_was_learned_carries_over_to_the_next_request() {
 fn a_long_backlog_is_not_taken_on_for_a_short_reply() {
     let mut policy = Policy::new(1, None);
     run(&mut policy, TRUNK_STREAMED, &[FAIR], 200);
-    policy.begin(false);
+    let request = policy.begin(false, true);
+    policy.turn_to(&request, 0);
     assert!(policy.worth_asking(0, Choice::NONE, 8.0, 1000) && !policy.worth_asking(0, Choice::NONE, 8.0, 4));
 }
 

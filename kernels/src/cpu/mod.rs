@@ -73,9 +73,7 @@ impl Device for Cpu {
     }
 
     fn upload(&self, values: &[f32], width: usize) -> Result<Buffer> {
-        let mut buffer = Buffer::zeros(values.len() / width, width);
-        buffer.values_mut().copy_from_slice(values);
-        Ok(buffer)
+        Ok(Buffer::from_values(values.to_vec(), width))
     }
 
     fn download(&self, buffer: &Buffer) -> Result<Vec<f32>> {
@@ -106,7 +104,7 @@ impl Device for Cpu {
 
     fn stack(&self, parts: &[Buffer]) -> Result<Buffer> {
         assert!(parts.iter().all(|part| part.width() == parts[0].width()));
-        self.upload(&parts.iter().map(Buffer::values).collect::<Vec<_>>().concat(), parts[0].width())
+        Ok(Buffer::from_values(Vec::from_iter(parts.iter().map(Buffer::values)).concat(), parts[0].width()))
     }
 
     fn write_page(&self, page: &mut Buffer, at: usize, x: &Buffer, rows: Range<usize>) -> Result<()> {
@@ -170,6 +168,15 @@ impl Device for Cpu {
 
     fn combine(&self, results: &Buffer, routes: &Routes) -> Result<Buffer> {
         Ok(routing::combine(self, results, routes))
+    }
+
+    fn gather(&self, x: &Buffer, rows: &[u32]) -> Result<Buffer> {
+        Ok(routing::gather(self, x, rows))
+    }
+
+    fn scatter_add(&self, total: &mut Buffer, x: &Buffer, first: usize, rows: &[u32], factors: &[f32]) -> Result<()> {
+        routing::scatter_add(self, total, x, first, rows, factors);
+        Ok(())
     }
 
     fn absorb_keys(&self, expansion: &Matrix, heads: LatentHeads, queries: &Buffer) -> Result<Buffer> {

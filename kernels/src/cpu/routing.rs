@@ -1,6 +1,7 @@
 //! Choosing a row's experts, and adding up what they gave.
 
 use super::Cpu;
+use super::disjoint::Disjoint;
 use super::simd::with_simd;
 use crate::math::{add_scaled, sigmoid, sum};
 use crate::softmax::softmax;
@@ -58,4 +59,26 @@ pub fn combine(cpu: &Cpu, results: &Buffer, routes: &Routes) -> Buffer {
         );
     });
     totals
+}
+
+pub fn gather(cpu: &Cpu, x: &Buffer, rows: &[u32]) -> Buffer {
+    let mut gathered = Buffer::zeros(rows.len(), x.width());
+    cpu.pool.for_pieces(gathered.values_mut(), x.width(), x.width(), |index, row| {
+        row.copy_from_slice(x.row(rows[index] as usize));
+    });
+    gathered
+}
+
+pub fn scatter_add(cpu: &Cpu, total: &mut Buffer, x: &Buffer, first: usize, rows: &[u32], factors: &[f32]) {
+    let width = total.width();
+    assert!(x.width() == width && rows.is_sorted_by(|a, b| a < b));
+    assert!(rows.iter().all(|&row| (row as usize) < total.rows()));
+    let sums = Disjoint::new(total.values_mut());
+    cpu.pool.run(rows.len(), width, |some| {
+        for index in some {
+            // SAFETY: the rows rise, so each is one thread's.
+            let sum = unsafe { sums.part(rows[index] as usize * width, width) };
+            with_simd!(cpu.proof, add_scaled(sum, x.row(first + index), factors[index]));
+        }
+    });
 }

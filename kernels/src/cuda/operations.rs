@@ -220,6 +220,29 @@ impl Device for Cuda {
         .map(|()| totals)
     }
 
+    fn gather(&self, x: &Buffer, rows: &[u32]) -> Result<Buffer> {
+        assert!(rows.iter().all(|&row| (row as usize) < x.rows()));
+        let gathered = self.blank(rows.len(), x.width())?;
+        let list = self.list(rows)?;
+        // SAFETY: the rows were checked.
+        unsafe {
+            self.for_each("gather", len(&gathered), &[&address(&gathered), &address(x), &list.address, &x.width()])
+        }?;
+        Ok(gathered)
+    }
+
+    fn scatter_add(&self, total: &mut Buffer, x: &Buffer, first: usize, rows: &[u32], factors: &[f32]) -> Result<()> {
+        let width = total.width();
+        assert!(x.width() == width && first + rows.len() <= x.rows() && rows.len() == factors.len());
+        assert!(rows.is_sorted_by(|a, b| a < b) && rows.iter().all(|&row| (row as usize) < total.rows()));
+        let list = self.list(&[rows, bytemuck::cast_slice(factors)].concat())?;
+        let factors = list.address + size_of_val(rows) as u64;
+        let terms = address(x) + (4 * first * width) as u64;
+        let sums = self.writable(total)?;
+        // SAFETY: the shapes were checked, and no row comes twice.
+        unsafe { self.for_each("scatter_add", rows.len() * width, &[&sums, &terms, &list.address, &factors, &width]) }
+    }
+
     fn absorb_keys(&self, expansion: &Matrix, heads: LatentHeads, queries: &Buffer) -> Result<Buffer> {
         self.absorb(expansion, heads, queries)
     }

@@ -4,7 +4,7 @@
 use std::io;
 use std::sync::Arc;
 
-use deltafin_kernels::{Buffer, Device, PAGE_ROWS};
+use deltafin_kernels::{Buffer, Device, KdaState, PAGE_ROWS};
 
 use super::files::{DrafterShape, Sink, Source, damaged};
 use crate::sequence::LayerState;
@@ -51,25 +51,37 @@ pub fn take_rows(source: &mut Source, device: &dyn Device, sequence: &mut Sequen
     Ok(())
 }
 
+pub fn put_kda(sink: &mut Sink, device: &dyn Device, state: &KdaState) -> io::Result<()> {
+    state.history.iter().chain([&state.memory]).try_for_each(|buffer| put_buffer(sink, device, buffer))
+}
+
+/// `like` gives the shapes.
+pub fn take_kda(source: &mut Source, device: &dyn Device, like: &KdaState) -> io::Result<Arc<KdaState>> {
+    let mut take = |like: &Buffer| take_buffer(source, device, like.rows(), like.width());
+    let history = [take(&like.history[0])?, take(&like.history[1])?, take(&like.history[2])?];
+    Ok(Arc::new(KdaState { history, memory: take(&like.memory)? }))
+}
+
+pub fn put_buffer(sink: &mut Sink, device: &dyn Device, buffer: &Buffer) -> io::Result<()> {
+    sink.put(&device.download(buffer).map_err(io::Error::other)?)
+}
+
+pub fn take_buffer(source: &mut Source, device: &dyn Device, rows: usize, width: usize) -> io::Result<Buffer> {
+    device.upload(&source.take(rows * width)?, width).map_err(io::Error::other)
+}
+
 pub fn put_recurrent(sink: &mut Sink, device: &dyn Device, sequence: &Sequence) -> io::Result<()> {
     for layer in &sequence.layers {
         let LayerState::Kda(state) = layer else { continue };
-        for buffer in state.history.iter().chain([&state.memory]) {
-            sink.put(&device.download(buffer).map_err(io::Error::other)?)?;
-        }
+        put_kda(sink, device, state)?;
     }
     Ok(())
 }
 
-/// The sequence's own buffers give the shapes.
 pub fn take_recurrent(source: &mut Source, device: &dyn Device, sequence: &mut Sequence) -> io::Result<()> {
     for layer in &mut sequence.layers {
         let LayerState::Kda(state) = layer else { continue };
-        let mut like = |old: &Buffer| {
-            device.upload(&source.take(old.rows() * old.width())?, old.width()).map_err(io::Error::other)
-        };
-        let history = [like(&state.history[0])?, like(&state.history[1])?, like(&state.history[2])?];
-        *state = Arc::new(deltafin_kernels::KdaState { history, memory: like(&state.memory)? });
+        *state = take_kda(source, device, state)?;
     }
     Ok(())
 }

@@ -13,10 +13,14 @@ use deltafin_kernels::{Device, PAGE_ROWS};
 use super::contents::{drafter_shape, put_recurrent, put_rows, take_recurrent, take_rows};
 use super::files::{self, Source, UNFINISHED};
 use super::keys::{Hashes, Key};
-use crate::{LayerShape, Sequence};
+use super::paused;
+use crate::{LayerShape, Segment, Sequence};
 
 const PREFIXES: &str = "prefixes";
 const PAGES: &str = "pages";
+const PASSES: &str = "passes";
+const REPLIES: &str = "replies";
+const KINDS: [&str; 4] = [PREFIXES, PAGES, PASSES, REPLIES];
 /// Each request lists them.
 const MOST_PREFIXES: usize = 512;
 /// A file's header and checksum.
@@ -63,6 +67,17 @@ impl Disk {
         Files { pages, prefix: hashes.key(tokens.len(), drafter) }
     }
 
+    /// The files of a kind whose tokens begin these, the shortest first.
+    fn prefixes_of(&self, kind: &str, tokens: &[u32]) -> Vec<Key> {
+        let names = fs::read_dir(self.folder.join(kind)).into_iter().flatten().flatten();
+        let mut keys: Vec<_> = names.filter_map(|entry| Key::parse(entry.file_name().to_str()?)).collect();
+        keys.retain(|key| (1..=tokens.len()).contains(&key.len));
+        keys.sort_by_key(|key| key.len);
+        let mut hashes = Hashes::new(&self.identity, tokens);
+        keys.retain(|key| hashes.key(key.len, key.drafter) == *key);
+        keys
+    }
+
     /// The longest sound prefix of `tokens` that is longer than `known`, and the files that count as used.
     pub fn longest(
         &self,
@@ -71,13 +86,8 @@ impl Disk {
         landmarks: &[usize],
         drafter: Option<u64>,
     ) -> (Option<Sequence>, Vec<Files>) {
-        let names = fs::read_dir(self.folder.join(PREFIXES)).into_iter().flatten().flatten();
-        let mut keys: Vec<_> = names.filter_map(|entry| Key::parse(entry.file_name().to_str()?)).collect();
-        keys.retain(|key| (1..=tokens.len()).contains(&key.len) && (drafter.is_none() || key.drafter == drafter));
-        keys.sort_by_key(|key| key.len);
-        let mut hashes = Hashes::new(&self.identity, tokens);
-        keys.retain(|key| hashes.key(key.len, key.drafter) == *key);
-
+        let mut keys = self.prefixes_of(PREFIXES, tokens);
+        keys.retain(|key| drafter.is_none() || key.drafter == drafter);
         let files = |key: &Key| self.files_of(&tokens[..key.len], key.drafter);
         let known_len = known.map_or(0, |known| known.tokens.len());
         let mut longer = keys.iter().rev().take_while(|key| key.len > known_len);
@@ -108,14 +118,14 @@ impl Disk {
         Some(sequence)
     }
 
-    fn read(&self, kind: &str, key: &Key, body: impl FnOnce(&mut Source) -> io::Result<()>) -> Option<()> {
+    fn read<T>(&self, kind: &str, key: &Key, body: impl FnOnce(&mut Source) -> io::Result<T>) -> Option<T> {
         let path = self.path(kind, key);
         let error = match files::read(&path, key, body) {
-            Ok(()) => return Some(()),
+            Ok(value) => return Some(value),
             Err(error) => error,
         };
         // A missing file was evicted, perhaps by another process.
-        if error.kind() != ErrorKind::NotFound {
+        if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) {
             tracing::warn!("skipping the saved state {}: {error}", path.display());
         }
         if error.kind() == ErrorKind::InvalidData {
@@ -142,9 +152,6 @@ impl Disk {
         if own_bytes + files.pages.len() as u64 * page_bytes > self.budget {
             return Ok(());
         }
-        for kind in [PAGES, PREFIXES] {
-            DirBuilder::new().recursive(true).mode(0o700).create(self.folder.join(kind))?;
-        }
         self.touch(&files);
         let missing: Vec<_> =
             (0..files.pages.len()).filter(|&page| !self.path(PAGES, &files.pages[page]).exists()).collect();
@@ -164,10 +171,85 @@ impl Disk {
         Ok(())
     }
 
+    /// False if it is larger than the whole budget.
+    pub fn write_pass(
+        &self,
+        device: &dyn Device,
+        sequence: &Sequence,
+        segment: &Segment,
+        drafter: Option<u64>,
+    ) -> io::Result<bool> {
+        let Some(stream) = segment.tiles[0].streams.first() else { return Ok(false) };
+        let hidden = stream.load(device).map_err(io::Error::other)?.width();
+        let bytes = FRAME_BYTES + paused::bytes(&self.shapes, sequence, segment, hidden);
+        if bytes > self.budget {
+            return Ok(false);
+        }
+        self.make_room(bytes)?;
+        let tokens = [sequence.tokens(), segment.tokens()].concat();
+        let key = Hashes::new(&self.identity, &tokens).key(tokens.len(), drafter);
+        let body = |sink: &mut files::Sink| paused::put(sink, device, sequence, segment, hidden);
+        files::write(&self.folder.join(PASSES), &key, drafter_shape(sequence), body).map(|()| true)
+    }
+
+    /// The longest paused pass over a prefix of `tokens` that is longer than `known`.
+    pub fn read_pass(
+        &self,
+        device: &dyn Device,
+        tokens: &[u32],
+        known: usize,
+        drafter: Option<u64>,
+        offloads: bool,
+    ) -> Option<(Sequence, Segment)> {
+        let key =
+            self.prefixes_of(PASSES, tokens).into_iter().rfind(|key| key.drafter == drafter && key.len > known)?;
+        let mut sequence = Sequence::new(device, &self.shapes).ok()?;
+        let segment = self
+            .read(PASSES, &key, |source| paused::take(source, device, &mut sequence, &tokens[..key.len], offloads))?;
+        if let Some(owner) = drafter.filter(|_| !sequence.drafter_rows.layers.is_empty()) {
+            sequence.drafter_rows.owner = owner;
+            sequence.drafter_rows.len = sequence.tokens.len();
+        }
+        Some((sequence, segment))
+    }
+
+    pub fn remove_pass(&self, tokens: &[u32], drafter: Option<u64>) {
+        let key = Hashes::new(&self.identity, tokens).key(tokens.len(), drafter);
+        fs::remove_file(self.path(PASSES, &key)).ok();
+    }
+
+    fn reply_key(&self, request: &[u8; 32]) -> Key {
+        Key { len: 0, hash: blake3::keyed_hash(&self.identity, request), drafter: None }
+    }
+
+    pub fn write_reply(&self, request: &[u8; 32], reply: &[u8]) -> io::Result<()> {
+        let bytes = FRAME_BYTES + 8 + reply.len() as u64;
+        if bytes > self.budget {
+            return Ok(());
+        }
+        self.make_room(bytes)?;
+        files::write(&self.folder.join(REPLIES), &self.reply_key(request), [0; 2], |sink| {
+            sink.put(&[reply.len() as u64])?;
+            sink.put(reply)
+        })
+    }
+
+    pub fn read_reply(&self, request: &[u8; 32]) -> Option<Vec<u8>> {
+        self.read(REPLIES, &self.reply_key(request), |source| {
+            let len = source.take::<u64>(1)?[0];
+            source.take(len as usize)
+        })
+    }
+
+    pub fn remove_reply(&self, request: &[u8; 32]) {
+        fs::remove_file(self.path(REPLIES, &self.reply_key(request))).ok();
+    }
+
     /// Removes the least recently used files. Those that we didn't name are left alone.
     fn make_room(&self, needed: u64) -> io::Result<()> {
         let mut files = Vec::new();
-        for kind in [PREFIXES, PAGES] {
+        for kind in KINDS {
+            DirBuilder::new().recursive(true).mode(0o700).create(self.folder.join(kind))?;
             for entry in fs::read_dir(self.folder.join(kind))?.flatten() {
                 let (Ok(name), Ok(about)) = (entry.file_name().into_string(), entry.metadata()) else { continue };
                 let used = about.modified()?;

@@ -6,6 +6,7 @@ mod files;
 mod keys;
 mod memory;
 mod offload;
+mod paused;
 mod writer;
 
 use std::path::PathBuf;
@@ -13,7 +14,7 @@ use std::sync::Arc;
 
 use deltafin_kernels::Device;
 
-use crate::{LayerShape, Sequence};
+use crate::{LayerShape, Segment, Sequence};
 use disk::Disk;
 use memory::Memory;
 use offload::HostOffload;
@@ -96,18 +97,76 @@ impl Prefixes {
         found.inspect(|sequence| self.memory.insert(sequence.clone())).or(in_memory)
     }
 
-    /// The disk is written behind.
-    pub fn save(&mut self, mut sequence: Sequence) {
+    /// The disk is written behind, and skips some prefixes if it can't keep up.
+    pub fn save(&mut self, sequence: Sequence) {
+        self.store(sequence, false);
+    }
+
+    /// For a prefix that a reply is to go on from. If the disk is behind, this waits for it.
+    pub fn save_for_retry(&mut self, sequence: Sequence) {
+        self.store(sequence, true);
+    }
+
+    fn store(&mut self, mut sequence: Sequence, is_needed: bool) {
+        // A pass that was given up has left its pages there.
+        sequence.cut_caches(sequence.tokens.len());
         if let Some(offload) = &mut self.offload {
             match offload.move_to_host(sequence) {
-                Ok(home) => sequence = home,
+                Ok(on_host) => sequence = on_host,
                 Err(cause) => return tracing::warn!("can't save a prefix: {cause}"),
             }
         }
         if let Some((_, writer)) = &self.disk {
-            writer.write(sequence.clone());
+            writer.write(sequence.clone(), is_needed);
         }
         self.memory.insert(sequence);
+    }
+
+    fn disk(&self) -> Option<&Disk> {
+        self.disk.as_ref().map(|(disk, _)| &**disk)
+    }
+
+    /// Writes a prompt's unfinished pass to the disk, and says whether that could be done. `drafter` is the one that its
+    /// taps are for.
+    pub fn pause(&self, device: &dyn Device, sequence: &Sequence, segment: &Segment, drafter: Option<u64>) -> bool {
+        let Some(disk) = self.disk() else { return false };
+        disk.write_pass(device, sequence, segment, drafter)
+            .inspect_err(|error| tracing::warn!("can't save a prompt's pass in {}: {error}", disk.folder()))
+            .unwrap_or(false)
+    }
+
+    /// The longest [paused](Self::pause) pass over a prefix of `tokens`, if it ends past `known` of them.
+    pub fn paused(
+        &self,
+        device: &dyn Device,
+        tokens: &[u32],
+        known: usize,
+        drafter: Option<u64>,
+        offloads: bool,
+    ) -> Option<(Sequence, Segment)> {
+        self.disk()?.read_pass(device, tokens, known, drafter, offloads)
+    }
+
+    /// Removes the paused pass that ends with these tokens.
+    pub fn forget_paused(&self, tokens: &[u32], drafter: Option<u64>) {
+        self.disk().inspect(|disk| disk.remove_pass(tokens, drafter));
+    }
+
+    /// Writes an unfinished reply to the disk, under a hash of its request.
+    pub fn save_reply(&self, request: &[u8; 32], reply: &[u8]) {
+        if let Some(disk) = self.disk()
+            && let Err(error) = disk.write_reply(request, reply)
+        {
+            tracing::warn!("can't save an unfinished reply in {}: {error}", disk.folder());
+        }
+    }
+
+    pub fn reply(&self, request: &[u8; 32]) -> Option<Vec<u8>> {
+        self.disk()?.read_reply(request)
+    }
+
+    pub fn forget_reply(&self, request: &[u8; 32]) {
+        self.disk().inspect(|disk| disk.remove_reply(request));
     }
 }
 

@@ -14,7 +14,8 @@ const MOST_TOUCHES: usize = 256;
 #[derive(Default)]
 struct Work {
     writing: Option<Sequence>,
-    waiting: VecDeque<Sequence>,
+    /// Each with whether a reply needs it.
+    waiting: VecDeque<(Sequence, bool)>,
     used: Vec<Files>,
     closing: bool,
 }
@@ -23,6 +24,7 @@ struct Work {
 struct Shared {
     work: Mutex<Work>,
     arrival: Condvar,
+    departure: Condvar,
 }
 
 impl Shared {
@@ -37,7 +39,8 @@ impl Shared {
             work.writing = None;
             let idle = |work: &mut Work| work.waiting.is_empty() && work.used.is_empty() && !work.closing;
             let mut work = self.arrival.wait_while(work, idle).unwrap_or_else(PoisonError::into_inner);
-            work.writing = work.waiting.pop_front();
+            work.writing = work.waiting.pop_front().map(|(sequence, _)| sequence);
+            self.departure.notify_one();
             let (next, used, closing) = (work.writing.clone(), std::mem::take(&mut work.used), work.closing);
             drop(work);
             used.iter().for_each(|files| disk.touch(files));
@@ -69,11 +72,18 @@ impl Writer {
     }
 
     /// If the disk falls behind, the newest prefix takes the place of the one before it. The oldest are kept, as they
-    /// are the shortest of a conversation and the most widely shared.
-    pub fn write(&self, sequence: Sequence) {
+    /// are the shortest of a conversation and the most widely shared. One that is needed is never dropped.
+    pub fn write(&self, sequence: Sequence, is_needed: bool) {
         let mut work = self.shared.work();
-        work.waiting.truncate(self.places - 1);
-        work.waiting.push_back(sequence);
+        let is_full = |work: &mut Work| work.waiting.len() >= self.places;
+        if is_full(&mut work) {
+            match work.waiting.iter().rposition(|(_, is_needed)| !is_needed) {
+                Some(newest) => drop(work.waiting.remove(newest)),
+                None if !is_needed => return,
+                None => work = self.shared.departure.wait_while(work, is_full).unwrap_or_else(PoisonError::into_inner),
+            }
+        }
+        work.waiting.push_back((sequence, is_needed));
         self.shared.arrival.notify_one();
     }
 
@@ -87,7 +97,8 @@ impl Writer {
     /// Of those that aren't on disk yet.
     pub fn longest(&self, tokens: &[u32], drafter: Option<u64>) -> Option<Sequence> {
         let work = self.shared.work();
-        let usable = work.writing.iter().chain(&work.waiting).filter(|saved| serves(saved, tokens, drafter));
+        let waiting = work.waiting.iter().map(|(sequence, _)| sequence);
+        let usable = work.writing.iter().chain(waiting).filter(|saved| serves(saved, tokens, drafter));
         usable.max_by_key(|saved| saved.tokens.len()).cloned()
     }
 }

@@ -37,6 +37,8 @@ pub struct Metrics {
     pub(super) experts_needed: Counter,
     pub(super) cache_hits: Counter,
     running: Gauge,
+    running_requests: Gauge,
+    parallel: Gauge,
     waiting: Gauge,
     drive_bytes: By<Counter>,
     plan_bytes: By<Gauge, 2>,
@@ -66,13 +68,15 @@ impl Metrics {
             tokens: add(all, "tokens", "Tokens of ended requests; the cached are part of the prompt"),
             reply_seconds: add_durations(all, "reply_seconds", "From an admitted request's arrival to its end"),
             first_token_seconds: add_durations(all, "first_token_seconds", "From its arrival to its first token"),
-            passes: add(all, "passes", "Passes through the model"),
+            passes: add(all, "passes", "Passes through the model, each once however many requests shared it"),
             stage_seconds: add(all, "pass_seconds", "The time of those passes"),
             drafted: add(all, "drafts_verified", "Drafted tokens that the model checked"),
             accepted: add(all, "drafts_accepted", "Those that were right"),
             experts_needed: add(all, "experts_needed", "Distinct experts, layer by layer and pass by pass"),
             cache_hits: add(all, "expert_cache_hits", "Those that the cache had"),
             running: add(all, "queue_running", "Whether a request is being served"),
+            running_requests: add(all, "queue_running_requests", "Requests that are being served"),
+            parallel: add(all, "queue_parallel", "The most that may be"),
             waiting: add(all, "queue_waiting", "Requests that wait"),
             drive_bytes: add(all, "drive_read_bytes", "Weights read, by the drive's number in /status"),
             plan_bytes: add(all, "memory_plan_bytes", "How memory is divided"),
@@ -85,12 +89,16 @@ impl Metrics {
         for &(stage, seconds) in &pass.stages {
             self.stage_seconds.get_or_create(&[("stage", stage.into())]).inc_by(seconds);
         }
+        self.experts_needed.inc_by(pass.experts_needed);
+        self.cache_hits.inc_by(pass.cache_hits);
+    }
+
+    /// Of one request's own rows.
+    pub fn count_drafts(&self, pass: &Pass) {
         if !pass.is_prompt {
             self.drafted.inc_by(pass.rows as u64 - 1);
             self.accepted.inc_by(pass.kept as u64 - 1);
         }
-        self.experts_needed.inc_by(pass.experts_needed);
-        self.cache_hits.inc_by(pass.cache_hits);
     }
 
     pub fn count_request(&self, record: &Record) {
@@ -109,9 +117,12 @@ impl Metrics {
 }
 
 pub async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse, ApiError> {
-    let (metrics, (running, waiting), mut text) = (&app.monitor.metrics, app.queue.load(), String::new());
-    metrics.running.set(running.into());
-    metrics.waiting.set(waiting as i64);
+    let metrics = &app.monitor.metrics;
+    let load = app.queue.counts();
+    metrics.running.set((load.running > 0).into());
+    metrics.running_requests.set(load.running as i64);
+    metrics.parallel.set(app.parallel as i64);
+    metrics.waiting.set(load.waiting as i64);
     for (number, drive) in app.served.drives.read().into_iter().enumerate() {
         metrics
             .drive_bytes
@@ -122,6 +133,7 @@ pub async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse, A
     for (place, part, bytes) in memory_parts(&app.served.plan) {
         metrics.plan_bytes.get_or_create(&[("place", place.into()), ("part", part.into())]).set(bytes as i64);
     }
+    let mut text = String::new();
     encode(&mut text, &metrics.registry).map_err(|_| ApiError::internal("the metrics could not be written"))?;
     Ok(([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
 }

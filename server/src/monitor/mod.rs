@@ -3,19 +3,21 @@
 mod log;
 mod metrics;
 mod request_log;
+mod running;
 mod status;
 
 use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use deltafin_engine::{Event, Pass, Progress};
+use deltafin_engine::{Event, Pass};
 
 use log::Log;
 use metrics::Metrics;
 pub use metrics::metrics;
 use request_log::Record;
 pub use request_log::{RequestLog, track};
+use running::Running;
 pub use status::status;
 
 /// How many passes and requests are remembered.
@@ -24,24 +26,17 @@ const RECENT: usize = 24;
 pub struct Monitor {
     live: Mutex<Live>,
     metrics: Metrics,
-    log: Log,
+    log: Option<Log>,
     started: Instant,
 }
 
 #[derive(Default)]
 struct Live {
-    current: Option<Current>,
-    passes: VecDeque<Pass>,
+    /// The oldest first.
+    running: Vec<Running>,
+    /// Each with the number of requests that shared it.
+    passes: VecDeque<(Pass, usize)>,
     requests: VecDeque<Record>,
-}
-
-/// The request that the model is working on.
-struct Current {
-    id: String,
-    prompt_tokens: usize,
-    tokens: usize,
-    /// While its prompt is read: since when, how far, and when it got that far.
-    reading: Option<(Instant, Progress, Instant)>,
 }
 
 fn phase(pass: &Pass) -> &'static str {
@@ -54,46 +49,49 @@ fn remember<T>(recent: &mut VecDeque<T>, newest: T) {
 }
 
 impl Monitor {
-    pub fn start() -> std::io::Result<Self> {
-        Ok(Self { live: Mutex::default(), metrics: Metrics::new(), log: Log::start()?, started: Instant::now() })
+    pub fn new(log: Option<Log>) -> Self {
+        Self { live: Mutex::default(), metrics: Metrics::new(), log, started: Instant::now() }
+    }
+
+    pub fn with_log() -> std::io::Result<Self> {
+        Ok(Self::new(Some(Log::start()?)))
     }
 
     pub fn flush_log(&self, patience: Duration) {
-        self.log.flush(patience);
+        self.log.iter().for_each(|log| log.flush(patience));
     }
 
     fn live(&self) -> MutexGuard<'_, Live> {
         self.live.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn hear(&self, record: &Record, event: &Event) {
-        let (mut live, now) = (self.live(), Instant::now());
-        let Live { current, passes, .. } = &mut *live;
-        let (id, prompt_tokens) = (record.id.as_deref().unwrap_or_default(), record.prompt_tokens());
-        let fresh = || Current { id: id.into(), prompt_tokens, tokens: 0, reading: None };
-        match (event, current.as_mut().filter(|current| current.id == id)) {
-            (&Event::Progress(progress), _) => {
-                let current = current.get_or_insert_with(fresh);
-                let since = current.reading.filter(|_| progress.done > 0).map_or(now, |(since, ..)| since);
-                current.reading = Some((since, progress, now));
-            }
-            (Event::Token(_), Some(current)) => (current.tokens, current.reading) = (current.tokens + 1, None),
-            (Event::Passed(pass), _) => {
-                self.metrics.count_pass(pass);
-                remember(passes, pass.clone());
-            }
-            _ => {}
+    pub fn count_pass(&self, pass: &Pass, requests: usize) {
+        self.metrics.count_pass(pass);
+        remember(&mut self.live().passes, (pass.clone(), requests));
+    }
+
+    /// A request runs from the first layer of its first prompt.
+    fn hear(&self, record: &Record, choice: usize, event: &Event) {
+        let running = &mut self.live().running;
+        if matches!(event, Event::Progress(_)) && !running.iter().any(|known| known.is(record)) {
+            running.push(Running::new(record));
         }
+        running.iter_mut().filter(|known| known.is(record)).for_each(|known| known.hear(record, choice, event));
+    }
+
+    fn update(&self, record: &Record, change: impl FnMut(&mut Running)) {
+        self.live().running.iter_mut().filter(|known| known.is(record)).for_each(change);
     }
 
     fn end_turn(&self, record: &Record) {
-        self.live().current.take_if(|current| Some(&current.id) == record.id.as_ref());
+        self.live().running.retain(|known| !known.is(record));
     }
 
     fn close(&self, record: Record) {
+        self.end_turn(&record);
         self.metrics.count_request(&record);
-        if !record.is_routine() {
-            self.log.write(&record);
+        if let Some(log) = self.log.as_ref().filter(|_| !record.is_routine()) {
+            log.write(&record);
         }
         if record.route.ends_with("/completions") {
             remember(&mut self.live().requests, record);

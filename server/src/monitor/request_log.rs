@@ -44,6 +44,10 @@ pub struct Work {
     pub queued_seconds: Option<f64>,
     pub first_token_seconds: Option<f64>,
     pub decode_seconds: f64,
+    #[serde(skip)]
+    choices: usize,
+    #[serde(skip)]
+    finished: usize,
 }
 
 impl Record {
@@ -64,9 +68,7 @@ pub struct RequestLog {
 }
 
 pub async fn track(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
-    let route = request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str).into();
-    let record = Mutex::new(Record { time: unix_seconds(), route, status: 499, ..Record::default() });
-    let log = Arc::new(RequestLog { monitor: app.monitor.clone(), start: Instant::now(), record });
+    let log = RequestLog::new(&app, request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str));
     request.extensions_mut().insert(log.clone());
     let response = next.run(request).await;
     let mut record = log.record();
@@ -81,6 +83,11 @@ fn rounded(seconds: f64) -> f64 {
 }
 
 impl RequestLog {
+    pub fn new(app: &App, route: &str) -> Arc<Self> {
+        let record = Record { time: unix_seconds(), route: route.into(), status: 499, ..Record::default() };
+        Arc::new(Self { monitor: app.monitor.clone(), start: Instant::now(), record: Mutex::new(record) })
+    }
+
     fn record(&self) -> MutexGuard<'_, Record> {
         self.record.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -90,10 +97,15 @@ impl RequestLog {
     }
 
     /// It counts as cancelled until the model says otherwise.
-    pub fn admit(&self, id: &str, prompt_tokens: usize) {
+    pub fn admit(&self, id: &str, prompt_tokens: usize, choices: usize) {
         let mut record = self.record();
-        (record.id, record.work) =
-            (Some(id.into()), Some(Work { finish: "cancelled", prompt_tokens, ..Work::default() }));
+        record.id = Some(id.into());
+        record.work = Some(Work { finish: "cancelled", prompt_tokens, choices, ..Work::default() });
+    }
+
+    /// Its client is no longer listening.
+    pub fn desert(&self) {
+        self.monitor.update(&self.record(), |running| running.client_left = true);
     }
 
     pub fn turn_away(&self) {
@@ -109,7 +121,7 @@ impl RequestLog {
         self.record().work.iter_mut().for_each(|work| work.memo = true);
     }
 
-    pub fn hear(&self, event: &Event) {
+    pub fn hear(&self, choice: usize, event: &Event) {
         let mut record = self.record();
         match (event, &mut record.work) {
             (Event::Progress(_), Some(work)) => _ = work.queued_seconds.get_or_insert_with(|| self.age()),
@@ -117,29 +129,40 @@ impl RequestLog {
                 work.first_token_seconds.get_or_insert_with(|| self.age());
                 work.completion_tokens += 1;
             }
-            (Event::Passed(_), _) => {}
+            (Event::Passed(pass), _) => return self.monitor.metrics.count_drafts(pass),
             _ => return,
         }
-        self.monitor.hear(&record, event);
+        self.monitor.hear(&record, choice, event);
     }
 
-    /// For each of its choices.
-    pub fn finish(&self, result: &Result<Outcome, EngineError>) {
+    pub fn finish(&self, choice: usize, result: &Result<Outcome, EngineError>) {
         let mut record = self.record();
-        self.monitor.end_turn(&record);
-        record.error = result.as_ref().err().map(|error| match error {
+        let error = result.as_ref().err().map(|error| match error {
             // These may quote the request.
             EngineError::Panicked(_) => "an internal error".into(),
             EngineError::Text(_) => "its text or its format could not be handled".into(),
             other => other.to_string(),
         });
+        record.error = record.error.take().or(error);
+        let has_failed = record.error.is_some();
         let Some(work) = &mut record.work else { return };
-        work.finish = result.as_ref().map_or("error", |outcome| outcome.finish.name());
-        if let Ok(Outcome { stats, .. }) = result {
+        work.finished += 1;
+        let is_last = work.finished == work.choices;
+        if let Ok(Outcome { stats, finish, .. }) = result {
+            work.finish = if is_last { finish.name() } else { work.finish };
             work.cached_tokens += stats.cached_tokens;
             work.drafted += stats.drafted;
             work.accepted += stats.accepted;
-            work.decode_seconds = rounded(work.decode_seconds + stats.decode.seconds);
+            // Several choices are written at the same time, so their seconds don't add up.
+            let since_first_token = work.first_token_seconds.map_or(0.0, |first| self.age() - first);
+            work.decode_seconds = rounded(if work.choices == 1 { stats.decode.seconds } else { since_first_token });
+        }
+        if has_failed {
+            work.finish = "error";
+        }
+        match is_last {
+            true => self.monitor.end_turn(&record),
+            false => self.monitor.update(&record, |running| running.end_prompt(choice)),
         }
     }
 }

@@ -8,8 +8,7 @@ use axum::extract::State;
 use deltafin_engine::{Pass, Plan};
 use serde_json::{Value, json};
 
-use super::Current;
-use super::phase;
+use super::{Running, phase};
 use crate::app::App;
 
 /// Where, what and how many bytes.
@@ -29,18 +28,10 @@ pub fn memory_parts(plan: &Plan) -> Vec<(&'static str, &'static str, u64)> {
     parts.into_iter().filter(|&(.., bytes)| bytes > 0).collect()
 }
 
-fn current(Current { id, prompt_tokens, tokens, reading }: &Current) -> Value {
-    let prompt = reading.map(|(since, progress, at)| {
-        let done = progress.done as f64 / progress.total as f64;
-        let left = (done > 0.0).then(|| ((at - since).as_secs_f64() / done - since.elapsed().as_secs_f64()).max(0.0));
-        json!({"done": done, "layer": progress.layer, "layers": progress.layers, "seconds_left": left})
-    });
-    json!({"id": id, "prompt_tokens": prompt_tokens, "completion_tokens": tokens, "prompt": prompt})
-}
-
-fn pass(pass: &Pass) -> Value {
+fn pass((pass, requests): &(Pass, usize)) -> Value {
     json!({
         "phase": phase(pass),
+        "requests": requests,
         "rows": pass.rows,
         "kept": pass.kept,
         "seconds": pass.seconds,
@@ -49,8 +40,10 @@ fn pass(pass: &Pass) -> Value {
 }
 
 pub async fn status(State(app): State<Arc<App>>) -> Json<Value> {
-    let (served, totals, (running, waiting), drives) =
-        (&app.served, &app.monitor.metrics, app.queue.load(), app.served.drives.read());
+    let served = &app.served;
+    let totals = &app.monitor.metrics;
+    let load = app.queue.counts();
+    let drives = served.drives.read();
     let live = app.monitor.live();
     let drives = drives
         .iter()
@@ -67,8 +60,15 @@ pub async fn status(State(app): State<Arc<App>>) -> Json<Value> {
             "context_length": served.context,
             "processors": served.processors,
         },
-        "queue": {"running": running, "waiting": waiting, "places": app.settings.queue},
-        "current": live.current.as_ref().map(current),
+        "queue": {
+            "running": load.running > 0,
+            "running_requests": load.running,
+            "parallel": app.parallel,
+            "waiting": load.waiting,
+            "places": app.settings.queue,
+        },
+        "current": live.running.iter().min_by_key(|running| running.client_left).map(Running::describe),
+        "running": Vec::from_iter(live.running.iter().map(Running::describe)),
         "totals": {
             "drafted": totals.drafted.get(),
             "accepted": totals.accepted.get(),

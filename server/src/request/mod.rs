@@ -10,7 +10,7 @@ use deltafin_engine::{Admitted, Request};
 
 use crate::app::App;
 use crate::error::ApiError;
-use body::Body;
+pub use body::Body;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Endpoint {

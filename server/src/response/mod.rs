@@ -10,9 +10,11 @@ use std::sync::Arc;
 use axum::http::HeaderValue;
 use axum::response::Response;
 use deltafin_engine::{Spine, Submitted};
+use serde_json::Value;
 
 use crate::Timings;
 use crate::app::App;
+use crate::cancel::CancelOptions;
 use crate::error::ApiError;
 use crate::job::Job;
 use crate::monitor::RequestLog;
@@ -38,12 +40,13 @@ impl Pending {
     pub fn submit(
         app: &App,
         ValidatedRequest { endpoint, requests, delivery, no_effect }: ValidatedRequest,
+        cancel: CancelOptions,
         log: Arc<RequestLog>,
     ) -> Result<Self, ApiError> {
         let is_scored = requests.iter().any(|admitted| admitted.request().top_logprobs.is_some());
         let shape = Shape::new(endpoint, app.model_name(), is_scored.then(|| Scores::new(app.served.codec.clone())));
         Ok(Self {
-            job: Job::submit(app, requests, &shape.id, log)?,
+            job: Job::submit(app, requests, &shape.id, cancel, log)?,
             shape,
             delivery,
             no_effect,
@@ -52,13 +55,20 @@ impl Pending {
         })
     }
 
+    /// The whole reply, for a caller that has no connection to keep alive.
+    pub async fn collect(self) -> Result<Value, ApiError> {
+        whole::collect(self.job, self.shape).await
+    }
+
     pub async fn respond(self) -> Result<Response, ApiError> {
         let Self { job, shape, delivery, no_effect, timings, spine } = self;
         let memo = if job.submitted == Submitted::Recalled { "hit" } else { "miss" };
+        let id = HeaderValue::try_from(&shape.id).expect("an id is plain ASCII");
         let mut response = match delivery {
             Delivery::Stream(extras) => stream::respond(job, shape, extras, timings.keep_alive),
             Delivery::Whole => whole::respond(job, shape, timings).await?,
         };
+        response.headers_mut().insert("x-deltafin-id", id);
         response.headers_mut().insert("x-deltafin-memo", HeaderValue::from_static(memo));
         response.headers_mut().insert("x-deltafin-spine", HeaderValue::from_static(spine.name()));
         // Escaped, so that no name can end the header.

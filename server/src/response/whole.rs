@@ -31,7 +31,7 @@ pub async fn respond(job: Job, shape: Shape, timings: Timings) -> Result<Respons
     Ok(([("content-type", "application/json"), UNBUFFERED], Body::from_stream(padded)).into_response())
 }
 
-async fn collect(mut job: Job, mut shape: Shape) -> Result<Value, ApiError> {
+pub async fn collect(mut job: Job, mut shape: Shape) -> Result<Value, ApiError> {
     let mut finished = Vec::new();
     let mut reply = Reply::default();
     while finished.len() < job.choices {

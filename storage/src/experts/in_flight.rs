@@ -13,7 +13,7 @@ use crate::read::{Arrival, CancelToken, Rank, Readers, Slabs, wait};
 
 pub struct Sources {
     pub readers: Arc<Readers>,
-    slabs: Slabs,
+    pub slabs: Slabs,
     /// Started when the hub is first needed.
     downloaders: Option<Downloaders>,
     pub reads: u64,
@@ -52,6 +52,10 @@ impl InFlightReads {
 
     pub fn len(&self) -> usize {
         self.coming.len()
+    }
+
+    pub fn lowest(&self) -> Option<usize> {
+        self.coming.keys().copied().min()
     }
 
     pub fn has(&self, expert: usize) -> bool {

@@ -28,6 +28,26 @@ impl Residents {
         self.kept.fill(false);
     }
 
+    pub(crate) fn quota(&self) -> usize {
+        self.quota
+    }
+
+    /// The coldest go, if there are now too many.
+    pub(crate) fn set_quota(&mut self, quota: usize) {
+        self.quota = quota;
+        self.keep_hottest(|_| true, quota);
+    }
+
+    /// Keeps at most `count` of the residents that are `among` some.
+    pub(crate) fn keep_hottest(&mut self, among: impl Fn(usize) -> bool, count: usize) {
+        let heat = |expert: usize| self.heat[expert][0] + self.heat[expert][1];
+        let mut candidates = Vec::from_iter((0..self.kept.len()).filter(|&expert| self.kept[expert] && among(expert)));
+        if candidates.len() > count {
+            candidates.select_nth_unstable_by(count, |&a, &b| heat(b).total_cmp(&heat(a)).then(a.cmp(&b)));
+            candidates[count..].iter().for_each(|&expert| self.kept[expert] = false);
+        }
+    }
+
     pub fn keeps(&self, expert: usize) -> bool {
         self.kept[expert]
     }
@@ -48,12 +68,7 @@ impl Residents {
             }
         }
         choices.iter().for_each(|&expert| self.kept[expert as usize] = true);
-        let heat = |expert: usize| self.heat[expert][0] + self.heat[expert][1];
-        let mut candidates: Vec<usize> = (0..self.kept.len()).filter(|&expert| self.kept[expert]).collect();
-        if candidates.len() > self.quota {
-            candidates.select_nth_unstable_by(self.quota, |&a, &b| heat(b).total_cmp(&heat(a)).then(a.cmp(&b)));
-            candidates[self.quota..].iter().for_each(|&expert| self.kept[expert] = false);
-        }
+        self.keep_hottest(|_| true, self.quota);
     }
 }
 

@@ -26,7 +26,7 @@ use pending::ReadRequest;
 pub(crate) use pending::{Arrival, CancelToken};
 use queue::ReadQueue;
 pub(crate) use schedule::Rank;
-pub(crate) use slab::{Slabs, slab_len};
+pub(crate) use slab::{Slabs, release_heap, slab_len};
 pub(crate) use transfer::{fault, is_zero, nan_scale};
 
 const THREADS_A_DRIVE: usize = 4;

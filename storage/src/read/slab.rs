@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use deltafin_kernels::{Device, Pin};
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 
 use super::file::PAGE;
 use crate::{Result, StorageError};
@@ -17,10 +17,24 @@ pub fn slab_len(len: u64) -> usize {
     (len as usize + PAGE - 1).next_multiple_of(PAGE)
 }
 
+/// Weights are mapped, not allocated, so they can't use memory that glibc's allocator has freed and is holding on to.
+pub fn release_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    {
+        // SAFETY: this is glibc's signature, and the function takes the allocator's own locks.
+        unsafe extern "C" {
+            safe fn malloc_trim(pad: usize) -> std::ffi::c_int;
+        }
+        malloc_trim(0);
+    }
+}
+
 struct Area {
     map: Arc<MmapRaw>,
-    _pin: Option<Arc<Pin>>,
+    pin: Option<Arc<Pin>>,
     bytes: Range<usize>,
+    /// Whether it may hold pages of real memory.
+    is_touched: bool,
 }
 
 struct Pool {
@@ -76,10 +90,34 @@ impl Slabs {
         pool.bytes += (count * len) as u64;
         pool.free.extend((0..count).rev().map(|index| Area {
             map: map.clone(),
-            _pin: pin.clone(),
+            pin: pin.clone(),
+            is_touched: false,
             bytes: index * len..(index + 1) * len,
         }));
         Ok(Slab { area: pool.free.pop(), home: self.clone() })
+    }
+
+    /// Gives the system the memory of unused slabs, but for the last used `kept` bytes of them.
+    pub fn release(&self, kept: u64) {
+        let mut pool = self.pool();
+        let mut excess = pool.free.iter().map(|area| area.bytes.len() as u64).sum::<u64>().saturating_sub(kept);
+        let is_surplus = |area: &mut Area| {
+            let Some(rest) = excess.checked_sub(area.bytes.len() as u64) else { return false };
+            excess = rest;
+            let has_own_map = area.bytes.len() == area.map.len();
+            if !has_own_map && area.pin.is_none() && std::mem::take(&mut area.is_touched) {
+                // SAFETY: the area is free, so nothing refers to its bytes.
+                unsafe {
+                    area.map.unchecked_advise_range(UncheckedAdvice::DontNeed, area.bytes.start, area.bytes.len())
+                }
+                .ok();
+            }
+            has_own_map
+        };
+        let surplus = Vec::from_iter(pool.free.extract_if(.., is_surplus));
+        pool.bytes -= surplus.iter().map(|area| area.bytes.len() as u64).sum::<u64>();
+        // Unpinning is slow, and the readers need the lock.
+        drop(pool);
     }
 }
 
@@ -115,7 +153,7 @@ impl Drop for Slab {
         if self.home.capacity.is_some_and(|capacity| pool.bytes > capacity) {
             pool.bytes -= area.bytes.len() as u64;
         } else {
-            pool.free.push(area);
+            pool.free.push(Area { is_touched: true, ..area });
         }
     }
 }

@@ -6,11 +6,12 @@ mod rows;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use deltafin_kernels::{Device, Format, Matrix};
 
 use crate::catalog::{Kind, Part, Stored};
-use crate::read::Readers;
+use crate::read::{Readers, release_heap, slab_len};
 use crate::residency::Home;
 use crate::{Residency, Result, StorageError, Weight};
 use ring::Ring;
@@ -46,12 +47,13 @@ impl Member {
 const LOAD_AHEAD_BYTES: u64 = 96 << 20;
 
 /// Each member comes with whether it goes to the card. Those go first and the largest next, so that the forms in which
-/// they are read are gone before memory fills. The result is by piece.
+/// they are read are gone before memory fills. The result is by piece, with whether packing saved what
+/// was expected.
 fn load_resident(
     device: &dyn Device,
     readers: &Readers,
     mut members: Vec<(Member, bool)>,
-) -> Result<HashMap<usize, Matrix>> {
+) -> Result<(HashMap<usize, Matrix>, bool)> {
     members.sort_by_key(|(member, on_card)| std::cmp::Reverse((*on_card, member.stored.values().len())));
     let parts = Vec::from_iter(members.iter().map(|(member, _)| Part { piece: member.piece, run: 0 }));
     let (mut matrices, mut saved) = (HashMap::new(), 0);
@@ -66,7 +68,7 @@ fn load_resident(
         Ok(())
     })?;
     let expected: u64 = members.iter().map(|(member, _)| member.expected_saving()).sum();
-    if saved < expected { Err(StorageError::Unpackable) } else { Ok(matrices) }
+    Ok((matrices, saved >= expected))
 }
 
 enum Held {
@@ -79,35 +81,77 @@ enum Held {
 pub struct Trunk {
     groups: Vec<Vec<Held>>,
     ring: Option<Mutex<Ring>>,
+    members: Vec<Vec<Member>>,
+    readers: Arc<Readers>,
+    waited_for_earlier_rings: Duration,
 }
 
 impl Trunk {
     pub(crate) fn load(
         device: &dyn Device,
         readers: Arc<Readers>,
-        groups: Vec<Vec<Member>>,
+        members: Vec<Vec<Member>>,
         residency: &Residency,
     ) -> Result<Self> {
-        let is_table = |member: &Member| matches!(readers.catalog().pieces[member.piece].kind, Kind::Table { .. });
-        let staying = groups.iter().zip(&residency.homes).filter(|(_, home)| **home != Home::Drives);
-        let staying = staying.flat_map(|(group, &home)| group.iter().map(move |&member| (member, home == Home::Card)));
-        let mut resident = load_resident(device, &readers, staying.filter(|(member, _)| !is_table(member)).collect())?;
-
-        let mut cycle = Vec::new();
-        let mut hold = |group: usize, member: &Member| match resident.remove(&member.piece) {
-            Some(matrix) => Held::Resident(matrix),
-            None if is_table(member) => Held::Table(Mutex::new(Rows::new(readers.clone(), *member))),
-            None => {
-                cycle.push((group, *member));
-                Held::Streamed(cycle.len() - 1)
-            }
+        let unread = |member: &Member| match readers.catalog().pieces[member.piece].kind {
+            Kind::Table { .. } => Held::Table(Mutex::new(Rows::new(readers.clone(), *member))),
+            _ => Held::Streamed(0),
         };
-        let groups = groups
-            .iter()
-            .enumerate()
-            .map(|(index, group)| group.iter().map(|member| hold(index, member)).collect())
-            .collect();
-        Ok(Self { groups, ring: (!cycle.is_empty()).then(|| Mutex::new(Ring::new(readers, cycle, residency.ring))) })
+        let groups = members.iter().map(|group| group.iter().map(unread).collect()).collect();
+        let mut trunk = Self { groups, ring: None, members, readers, waited_for_earlier_rings: Duration::ZERO };
+        if !trunk.load_staying(device, residency)? {
+            return Err(StorageError::Unpackable);
+        }
+        trunk.start_ring(residency.ring);
+        Ok(trunk)
+    }
+
+    /// Moves groups between memory and the drives, so that their memory can be lent and taken back. After an error, the
+    /// groups that were to be read are still streamed.
+    pub fn rearrange(&mut self, device: &dyn Device, residency: &Residency) -> Result<()> {
+        self.waited_for_earlier_rings = self.waited();
+        self.ring = None;
+        let leaving = self.groups.iter_mut().zip(&residency.homes).filter(|(_, home)| **home == Home::Drives);
+        for held in leaving.flat_map(|(group, _)| group).filter(|held| matches!(held, Held::Resident(_))) {
+            *held = Held::Streamed(0);
+        }
+        release_heap();
+        let loaded = self.load_staying(device, residency);
+        self.start_ring(residency.ring);
+        loaded.map(drop)
+    }
+
+    /// Reads what is to stay and isn't here yet. Says whether packing saved what was expected.
+    fn load_staying(&mut self, device: &dyn Device, residency: &Residency) -> Result<bool> {
+        let mut unread = Vec::new();
+        for ((group, members), &home) in self.groups.iter().zip(&self.members).zip(&residency.homes) {
+            let is_unread = |(held, _): &(&Held, _)| home != Home::Drives && matches!(held, Held::Streamed(_));
+            unread.extend(group.iter().zip(members).filter(is_unread).map(|(_, &member)| (member, home == Home::Card)));
+        }
+        let (mut matrices, is_packed_enough) = load_resident(device, &self.readers, unread)?;
+        for (held, member) in self.groups.iter_mut().flatten().zip(self.members.iter().flatten()) {
+            if let Some(matrix) = matrices.remove(&member.piece) {
+                *held = Held::Resident(matrix);
+            }
+        }
+        Ok(is_packed_enough)
+    }
+
+    /// Gives each streamed tensor its place in the cycle.
+    fn start_ring(&mut self, mut capacity: u64) {
+        let mut cycle = Vec::new();
+        for (index, (group, members)) in self.groups.iter_mut().zip(&self.members).enumerate() {
+            let mut bytes = 0;
+            for (held, member) in group.iter_mut().zip(members) {
+                if let Held::Streamed(place) = held {
+                    *place = cycle.len();
+                    cycle.push((index, *member));
+                    bytes += slab_len(self.readers.catalog().pieces[member.piece].len()) as u64;
+                }
+            }
+            capacity = capacity.max(bytes);
+        }
+        self.ring = (!cycle.is_empty()).then(|| Mutex::new(Ring::new(self.readers.clone(), cycle, capacity)));
     }
 
     /// Lends a weight until the matrix is dropped. Hold it no longer than its group is in use.
@@ -125,8 +169,9 @@ impl Trunk {
     }
 
     /// In all, for tensors that were still being read.
-    pub fn waited(&self) -> std::time::Duration {
-        self.ring.as_ref().map(|ring| ring.lock().unwrap_or_else(PoisonError::into_inner).waited).unwrap_or_default()
+    pub fn waited(&self) -> Duration {
+        let waited = self.ring.as_ref().map(|ring| ring.lock().unwrap_or_else(PoisonError::into_inner).waited);
+        self.waited_for_earlier_rings + waited.unwrap_or_default()
     }
 
     /// A matrix that has these rows of a weight, and where it has each.

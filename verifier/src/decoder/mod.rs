@@ -3,14 +3,17 @@
 
 mod config;
 
-use deltafin_kernels::{Activation, Buffer, Pairing, Router};
+use std::cell::Cell;
+use std::ops::Range;
+
+use deltafin_kernels::{Activation, Buffer, Pairing, Router, Routes};
 use deltafin_kv::LayerShape;
 use deltafin_storage::{Config, ExpertShape, Manifest, Weight};
 
+use crate::architecture::{Architecture, Attended, Dense, ExpertLayer};
 use crate::clock::Stage;
-use crate::model::Architecture;
-use crate::pass::{Ops, Pass};
-use crate::{MlpWeights, Module, Result, Shape};
+use crate::stack::Stack;
+use crate::{MlpWeights, Module, Ops, Result, RowBytes, Shape};
 pub use config::Family;
 use config::{Dims, Routing};
 
@@ -34,8 +37,10 @@ impl SelfAttention {
         })
     }
 
-    fn forward(&self, pass: &mut Pass, dims: &Dims, layer: usize, angles: &Buffer, x: &Buffer) -> Result<Buffer> {
-        let (ops, width) = (pass.ops, dims.head_width);
+    /// From `x: [rows, hidden]` to the same shape.
+    fn forward(&self, stack: &mut Stack, dims: &Dims, angles: &Buffer, x: &Buffer) -> Result<Buffer> {
+        let ops = stack.ops;
+        let width = dims.head_width;
         let [mut queries, mut keys, values] = ops.project(self.qkv, x)?;
         if let Some([query_norm, key_norm]) = self.head_norms {
             queries = ops.norm(query_norm, &queries, dims.epsilon)?;
@@ -44,7 +49,7 @@ impl SelfAttention {
         ops.device.rotate(&mut queries, width, angles, Pairing::Halves)?;
         ops.device.rotate(&mut keys, width, angles, Pairing::Halves)?;
         let rows = ops.device.join(&[&keys, &values], dims.groups)?;
-        let means = pass.attend(layer, &queries, &rows, [0..width, width..2 * width], dims.factors.scores)?;
+        let means = stack.attend(queries, rows, [0..width, width..2 * width], dims.factors.scores)?;
         ops.linear(self.output, &means)
     }
 }
@@ -69,17 +74,10 @@ impl FeedForward {
         })
     }
 
-    fn forward(&self, pass: &mut Pass, x: &Buffer) -> Result<Buffer> {
-        let ops = pass.ops;
-        match self {
-            Self::Dense(mlp) => ops.mlp(mlp, Activation::Silu, x),
-            &Self::Moe { router, experts, per_row } => {
-                let routes = ops.device.route(&ops.linear(router, x)?, Router::Softmax, per_row)?;
-                let fetch = pass.experts.fetch(experts, &routes)?;
-                pass.clock.lap(Stage::Routing, ops.trunk);
-                ops.experts(fetch, pass.clock, &routes, Activation::Silu, x)
-            }
-        }
+    /// `x: [rows, hidden]`
+    fn route(&self, ops: Ops, x: &Buffer) -> Result<Option<Routes>> {
+        let &Self::Moe { router, per_row, .. } = self else { return Ok(None) };
+        Ok(Some(ops.device.route(&ops.linear(router, x)?, Router::Softmax, per_row)?))
     }
 }
 
@@ -107,6 +105,8 @@ pub struct Decoder {
     layers: Vec<Layer>,
     norm: Weight,
     head: Weight,
+    /// The last stack's positions and their rotations, which the next layer mostly needs again.
+    angles: Cell<Option<(Vec<Range<usize>>, Buffer)>>,
 }
 
 impl Decoder {
@@ -122,7 +122,20 @@ impl Decoder {
         body.manifest.start_group();
         let norm = body.norm("norm", dims.hidden)?;
         let head = if dims.tied_head { embedding } else { root.linear("lm_head", dims.vocab, dims.hidden)? };
-        Ok(Self { dims, embedding, layers, norm, head })
+        Ok(Self { dims, embedding, layers, norm, head, angles: Cell::new(None) })
+    }
+
+    fn angles(&self, stack: &Stack) -> Result<Buffer> {
+        let positions = Vec::from_iter(stack.positions());
+        let angles = match self.angles.take() {
+            Some((known, angles)) if known == positions => angles,
+            _ => {
+                let tables = positions.iter().flat_map(|tile| self.dims.rotation.table(tile.clone()));
+                stack.ops.device.upload(&Vec::from_iter(tables), self.dims.head_width)?
+            }
+        };
+        self.angles.set(Some((positions, angles.clone())));
+        Ok(angles)
     }
 }
 
@@ -142,9 +155,14 @@ impl Architecture for Decoder {
             has_taps: false,
             max_context: dims.max_context,
             layers: vec![LayerShape::Attention { groups: dims.groups, width: 2 * dims.head_width }; dims.layers],
-            bytes_per_row: 4 * (4 * dims.hidden + attention.max(feed_forward)) as u64,
+            bytes_per_row: self.row_bytes().carried + 4 * attention.max(feed_forward) as u64,
             weights_beside_reads: 0,
         }
+    }
+
+    fn row_bytes(&self) -> RowBytes {
+        let stream = 4 * self.dims.hidden as u64;
+        RowBytes { carried: 4 * stream, routed: if self.dims.routing.is_some() { 2 * stream } else { 0 } }
     }
 
     fn embed(&self, ops: Ops, tokens: &[u32]) -> Result<Buffer> {
@@ -153,29 +171,54 @@ impl Architecture for Decoder {
         Ok(rows)
     }
 
-    fn forward(&self, pass: &mut Pass, tokens: &[u32]) -> Result<Buffer> {
-        let (ops, dims) = (pass.ops, &self.dims);
-        let angles = ops.device.upload(&dims.rotation.table(pass.positions(tokens.len())), dims.head_width)?;
-        let mut stream = self.embed(ops, tokens)?;
-        for (index, layer) in self.layers.iter().enumerate() {
-            if let FeedForward::Moe { router, experts, per_row } = layer.feed_forward
-                && pass.wants_a_guess(experts)
-            {
-                let early = ops.linear(router, &ops.norm(layer.feed_forward_norm, &stream, dims.epsilon)?)?;
-                pass.experts.guess(experts, &ops.device.route(&early, Router::Softmax, per_row)?);
-            }
-            let x = ops.norm(layer.attention_norm, &stream, dims.epsilon)?;
-            ops.device.add(
-                &mut stream,
-                &layer.attention.forward(pass, dims, index, &angles, &x)?,
-                dims.factors.residual,
-            )?;
-            pass.lap(Stage::Attention);
-            let x = ops.norm(layer.feed_forward_norm, &stream, dims.epsilon)?;
-            ops.device.add(&mut stream, &layer.feed_forward.forward(pass, &x)?, dims.factors.residual)?;
-            pass.report(index + 1)?;
+    fn starts_block(&self, _layer: usize) -> bool {
+        false
+    }
+
+    fn experts(&self, layer: usize) -> Option<ExpertLayer> {
+        let FeedForward::Moe { experts, .. } = self.layers[layer].feed_forward else { return None };
+        Some(ExpertLayer { index: experts, activation: Activation::Silu })
+    }
+
+    fn attention(&self, stack: &mut Stack, streams: &[&Buffer]) -> Result<Attended> {
+        let ops = stack.ops;
+        let dims = &self.dims;
+        let layer = &self.layers[stack.layer];
+        let mut running = streams[0].clone();
+        if let Some(experts) = self.experts(stack.layer).filter(|experts| stack.wants_a_guess(experts.index)) {
+            let early = ops.norm(layer.feed_forward_norm, &running, dims.epsilon)?;
+            layer.feed_forward.route(ops, &early)?.inspect(|routes| stack.experts.guess(experts.index, routes));
         }
-        ops.norm(self.norm, &stream, dims.epsilon)
+        let angles = self.angles(stack)?;
+        let x = ops.norm(layer.attention_norm, &running, dims.epsilon)?;
+        ops.device.add(&mut running, &layer.attention.forward(stack, dims, &angles, &x)?, dims.factors.residual)?;
+        stack.lap(Stage::Attention);
+
+        let x = ops.norm(layer.feed_forward_norm, &running, dims.epsilon)?;
+        Ok(Attended { routes: layer.feed_forward.route(ops, &x)?, running, x })
+    }
+
+    fn dense(&self, ops: Ops, layer: usize, x: Buffer) -> Result<Dense> {
+        Ok(match &self.layers[layer].feed_forward {
+            FeedForward::Dense(mlp) => Dense { output: Some(ops.mlp(mlp, Activation::Silu, &x)?), expert_input: None },
+            FeedForward::Moe { .. } => Dense { output: None, expert_input: Some(x) },
+        })
+    }
+
+    fn merge(
+        &self,
+        ops: Ops,
+        _layer: usize,
+        running: &mut Buffer,
+        dense: Option<Buffer>,
+        routed: Option<Buffer>,
+    ) -> Result<()> {
+        let output = dense.or(routed).expect("a feed-forward output");
+        Ok(ops.device.add(running, &output, self.dims.factors.residual)?)
+    }
+
+    fn finish(&self, ops: Ops, streams: &[&Buffer]) -> Result<Buffer> {
+        ops.norm(self.norm, streams[0], self.dims.epsilon)
     }
 
     fn logits(&self, ops: Ops, states: &Buffer) -> Result<Buffer> {

@@ -22,6 +22,14 @@ pub struct MlaDims {
     pub latent_rank: usize,
 }
 
+impl MlaDims {
+    /// The queries before and after absorbing, the mean latents, the values and their gate.
+    pub fn values_per_row(&self) -> usize {
+        let heads = self.heads;
+        heads.count * (heads.plain + 2 * (heads.shared + self.latent_rank + heads.value)) + 2 * self.query_rank
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct MoeDims {
     pub experts: usize,

@@ -1,10 +1,10 @@
 //! Kimi Delta Attention: a recurrent state of fixed size.
 
-use deltafin_kernels::{Buffer, Kda, KdaInputs};
+use deltafin_kernels::{Buffer, Kda};
 use deltafin_storage::Weight;
 
 use super::config::{Dims, KdaDims};
-use crate::pass::Pass;
+use crate::stack::Stack;
 use crate::{Module, Result};
 
 impl KdaDims {
@@ -29,12 +29,15 @@ pub struct KdaLayer {
 
 impl KdaLayer {
     pub fn declare(module: &mut Module, dims: &Dims) -> Result<Self> {
-        let (KdaDims { heads, dim, taps, .. }, hidden) = (dims.kda, dims.hidden);
+        let KdaDims { heads, dim, taps, .. } = dims.kda;
+        let hidden = dims.hidden;
         let width = heads * dim;
         let mut project = |name: &str| module.linear(name, width, hidden);
-        let (qkv, gate) = ([project("q_proj")?, project("k_proj")?, project("v_proj")?], project("g_proj")?);
+        let qkv = [project("q_proj")?, project("k_proj")?, project("v_proj")?];
+        let gate = project("g_proj")?;
         let mut convolve = |name: &str| module.tensor(&format!("{name}_conv1d.weight"), &[width, 1, taps]);
-        let (convolutions, log_rate) = ([convolve("q")?, convolve("k")?, convolve("v")?], module.name("A_log"));
+        let convolutions = [convolve("q")?, convolve("k")?, convolve("v")?];
+        let log_rate = module.name("A_log");
         Ok(Self {
             qkv,
             convolutions,
@@ -49,10 +52,12 @@ impl KdaLayer {
         })
     }
 
-    pub fn forward(&self, pass: &mut Pass, dims: &Dims, layer: usize, x: &Buffer) -> Result<Buffer> {
-        let (ops, [q, k, v]) = (pass.ops, self.qkv);
+    /// From `x: [rows, hidden]` to the same shape.
+    pub fn forward(&self, stack: &mut Stack, dims: &Dims, x: &Buffer) -> Result<Buffer> {
+        let ops = stack.ops;
+        let [q, k, v] = self.qkv;
         let [q, k, v, gate, decay, strength] = ops.project([q, k, v, self.gate, self.decay_down, self.strength], x)?;
-        let (qkv, decay) = ([q, k, v], ops.linear(self.decay_up, &decay)?);
+        let decay = ops.linear(self.decay_up, &decay)?;
 
         let [q_taps, k_taps, v_taps] = self.convolutions.map(|taps| ops.lease(taps));
         let kda = Kda {
@@ -61,9 +66,7 @@ impl KdaLayer {
             log_rate: &ops.lease(self.log_rate)?,
             decay_floor: dims.kda.decay_floor,
         };
-        let inputs = KdaInputs { qkv: &qkv, decay: &decay, strength: &strength };
-        let (recalled, updates) = ops.device.kda_scan(&kda, &inputs, pass.sequence.kda_state(layer))?;
-        pass.extension.record(ops.device, pass.sequence, layer, qkv, updates)?;
+        let recalled = stack.scan(&kda, [q, k, v, decay, strength])?;
 
         let mut normed = ops.norm(self.norm, &recalled, dims.epsilon)?;
         ops.device.gate(&mut normed, &gate)?;

@@ -5,22 +5,23 @@
 
 mod config;
 mod kda;
-mod mla;
 mod moe;
 
 use deltafin_kernels::Buffer;
 use deltafin_kv::LayerShape;
 use deltafin_storage::{Config, Manifest, Weight};
 
+use crate::architecture::{Architecture, Attended, Dense, ExpertLayer};
 use crate::clock::Stage;
-use crate::model::Architecture;
-use crate::pass::{Ops, Pass};
-use crate::{MlpWeights, Module, Result, Shape};
-use config::Dims;
+use crate::stack::Stack;
+use crate::{Mla, MlpWeights, Module, Ops, Result, RowBytes, Shape};
 pub use config::released_config;
+use config::{Dims, MlaDims};
 use kda::KdaLayer;
-use mla::MlaLayer;
 use moe::{MoeLayer, MoeRouter};
+
+/// Moonshot's code uses this in both of MLA's inner norms, whatever `rms_norm_eps` is.
+const INNER_EPSILON: f32 = 1e-6;
 
 /// How a sublayer, or the head, reads a row: a mixture over depth, and a norm.
 struct Reader {
@@ -38,8 +39,9 @@ impl Reader {
         })
     }
 
-    fn read(&self, ops: Ops, blocks: &[Buffer], running: &Buffer, epsilon: f32) -> Result<Buffer> {
-        let sources: Vec<_> = blocks.iter().chain([running]).collect();
+    /// `blocks` and `running` are each `[rows, hidden]`.
+    fn read(&self, ops: Ops, blocks: &[&Buffer], running: &Buffer, epsilon: f32) -> Result<Buffer> {
+        let sources = [blocks, &[running]].concat();
         let mixed = ops.device.mix(&sources, &ops.lease(self.mix_norm)?, &ops.lease(self.mix_projection)?, epsilon)?;
         ops.norm(self.norm, &mixed, epsilon)
     }
@@ -47,7 +49,31 @@ impl Reader {
 
 enum Attention {
     Kda(KdaLayer),
-    Mla(MlaLayer),
+    Mla(Mla),
+}
+
+impl Attention {
+    fn declare(module: &mut Module, index: usize, dims: &Dims) -> Result<Self> {
+        let MlaDims { heads, query_rank, latent_rank } = dims.mla;
+        Ok(match dims.layer_is_kda[index] {
+            true => Self::Kda(KdaLayer::declare(module, dims)?),
+            false => {
+                Self::Mla(Mla::declare(module, dims.hidden, heads, [query_rank, latent_rank], INNER_EPSILON, true)?)
+            }
+        })
+    }
+
+    /// From `x: [rows, hidden]` to the same shape.
+    fn forward(&self, stack: &mut Stack, dims: &Dims, x: &Buffer) -> Result<Buffer> {
+        let MlaDims { heads, latent_rank, .. } = dims.mla;
+        match self {
+            Self::Kda(kda) => kda.forward(stack, dims, x),
+            Self::Mla(mla) => mla.forward(stack.ops, x, None, |queries, rows| {
+                let scale = 1.0 / ((heads.plain + heads.shared) as f32).sqrt();
+                stack.attend(queries, rows, [0..latent_rank + heads.shared, 0..latent_rank], scale)
+            }),
+        }
+    }
 }
 
 enum FeedForward {
@@ -70,10 +96,7 @@ impl Layer {
         let router = (index >= dims.dense_layers)
             .then(|| MoeRouter::declare(&mut layer.child("block_sparse_moe"), dims))
             .transpose()?;
-        let attention = match dims.layer_is_kda[index] {
-            true => Attention::Kda(KdaLayer::declare(&mut layer.child("self_attn"), dims)?),
-            false => Attention::Mla(MlaLayer::declare(&mut layer.child("self_attn"), dims)?),
-        };
+        let attention = Attention::declare(&mut layer.child("self_attn"), index, dims)?;
         layer.manifest.start_group();
         let feed_forward = match router {
             None => FeedForward::Dense(layer.mlp("mlp", dims.hidden, dims.dense_inner)?),
@@ -120,7 +143,6 @@ impl Architecture for K3 {
             true => LayerShape::Kda { heads: kda.heads, dim: kda.dim, taps: kda.taps },
             false => LayerShape::Attention { groups: 1, width: mla.latent_rank + mla.heads.shared },
         };
-        let carried = (self.layers.len().div_ceil(self.dims.block) + 4) * hidden;
         let sublayer = kda.values_per_row().max(mla.values_per_row()).max(moe.values_per_row());
         Shape {
             vocab: self.dims.vocab,
@@ -128,51 +150,82 @@ impl Architecture for K3 {
             has_taps: true,
             max_context: self.dims.max_context,
             layers: self.dims.layer_is_kda.iter().map(layer).collect(),
-            bytes_per_row: 4 * (carried + sublayer) as u64,
+            bytes_per_row: self.row_bytes().carried + 4 * sublayer as u64,
             weights_beside_reads: (self.layers.len().saturating_sub(self.dims.dense_layers)
                 * hidden
                 * (moe.latent + 3 * moe.shared * moe.inner)) as u64,
         }
     }
 
+    fn row_bytes(&self) -> RowBytes {
+        let streams = self.layers.len().div_ceil(self.dims.block) + 1;
+        RowBytes { carried: (4 * (streams + 3) * self.dims.hidden) as u64, routed: 8 * self.dims.moe.latent as u64 }
+    }
+
     fn embed(&self, ops: Ops, tokens: &[u32]) -> Result<Buffer> {
         ops.embed(self.embedding, tokens)
     }
 
-    fn forward(&self, pass: &mut Pass, tokens: &[u32]) -> Result<Buffer> {
-        let (ops, dims) = (pass.ops, &self.dims);
-        let mut running = self.embed(ops, tokens)?;
-        let mut blocks = Vec::new();
-        for (index, layer) in self.layers.iter().enumerate() {
-            let x = layer.attention_reader.read(ops, &blocks, &running, dims.epsilon)?;
-            if index.is_multiple_of(dims.block) {
-                blocks.push(std::mem::replace(&mut running, ops.device.zeros(tokens.len(), dims.hidden)?));
-            }
-            if let FeedForward::Moe(moe) = &layer.feed_forward
-                && pass.wants_a_guess(moe.experts)
-            {
-                let early = layer.feed_forward_reader.read(ops, &blocks, &running, dims.epsilon)?;
-                pass.experts.guess(moe.experts, &moe.router.route(ops, dims, &early)?);
-                pass.lap(Stage::Routing);
-            }
-            let attended = match &layer.attention {
-                Attention::Kda(kda) => kda.forward(pass, dims, index, &x)?,
-                Attention::Mla(mla) => mla.forward(pass, dims, index, &x)?,
-            };
-            ops.device.add(&mut running, &attended, 1.0)?;
-            drop((x, attended));
-            pass.lap(Stage::Attention);
+    fn starts_block(&self, layer: usize) -> bool {
+        layer.is_multiple_of(self.dims.block)
+    }
 
-            let x = layer.feed_forward_reader.read(ops, &blocks, &running, dims.epsilon)?;
-            let fed = match &layer.feed_forward {
-                FeedForward::Dense(mlp) => ops.mlp(mlp, dims.activation, &x)?,
-                FeedForward::Moe(moe) => moe.forward(pass, dims, &x)?,
-            };
-            ops.device.add(&mut running, &fed, 1.0)?;
-            pass.tap(index, &running);
-            pass.report(index + 1)?;
+    fn experts(&self, layer: usize) -> Option<ExpertLayer> {
+        let FeedForward::Moe(moe) = &self.layers[layer].feed_forward else { return None };
+        Some(ExpertLayer { index: moe.experts, activation: self.dims.activation })
+    }
+
+    fn attention(&self, stack: &mut Stack, streams: &[&Buffer]) -> Result<Attended> {
+        let ops = stack.ops;
+        let dims = &self.dims;
+        let layer = &self.layers[stack.layer];
+        let (&before, finished) = streams.split_last().expect("a running sum");
+        let x = layer.attention_reader.read(ops, finished, before, dims.epsilon)?;
+        let (blocks, mut running) = match self.starts_block(stack.layer) {
+            true => (streams, ops.device.zeros(x.rows(), dims.hidden)?),
+            false => (finished, before.clone()),
+        };
+        let moe = if let FeedForward::Moe(moe) = &layer.feed_forward { Some(moe) } else { None };
+        if let Some(moe) = moe.filter(|moe| stack.wants_a_guess(moe.experts)) {
+            let early = layer.feed_forward_reader.read(ops, blocks, &running, dims.epsilon)?;
+            stack.experts.guess(moe.experts, &moe.router.route(ops, dims, &early)?);
+            stack.lap(Stage::Routing);
         }
-        self.head_reader.read(ops, &blocks, &running, dims.epsilon)
+        ops.device.add(&mut running, &layer.attention.forward(stack, dims, &x)?, 1.0)?;
+        stack.lap(Stage::Attention);
+
+        let x = layer.feed_forward_reader.read(ops, blocks, &running, dims.epsilon)?;
+        let routes = moe.map(|moe| moe.router.route(ops, dims, &x)).transpose()?;
+        Ok(Attended { running, x, routes })
+    }
+
+    fn dense(&self, ops: Ops, layer: usize, x: Buffer) -> Result<Dense> {
+        match &self.layers[layer].feed_forward {
+            FeedForward::Dense(mlp) => {
+                Ok(Dense { output: Some(ops.mlp(mlp, self.dims.activation, &x)?), expert_input: None })
+            }
+            FeedForward::Moe(moe) => moe.dense(ops, &self.dims, &x),
+        }
+    }
+
+    fn merge(
+        &self,
+        ops: Ops,
+        layer: usize,
+        running: &mut Buffer,
+        dense: Option<Buffer>,
+        routed: Option<Buffer>,
+    ) -> Result<()> {
+        let output = match (&self.layers[layer].feed_forward, routed) {
+            (FeedForward::Moe(moe), Some(routed)) => moe.output(ops, &self.dims, &routed, dense)?,
+            _ => dense.expect("a dense layer's output"),
+        };
+        Ok(ops.device.add(running, &output, 1.0)?)
+    }
+
+    fn finish(&self, ops: Ops, streams: &[&Buffer]) -> Result<Buffer> {
+        let (running, blocks) = streams.split_last().expect("a running sum");
+        self.head_reader.read(ops, blocks, running, self.dims.epsilon)
     }
 
     fn logits(&self, ops: Ops, states: &Buffer) -> Result<Buffer> {

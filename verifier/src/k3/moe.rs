@@ -4,9 +4,8 @@ use deltafin_kernels::{Buffer, Router, Routes};
 use deltafin_storage::{ExpertShape, Weight};
 
 use super::config::{Dims, MoeDims};
-use crate::clock::Stage;
-use crate::pass::{Ops, Pass};
-use crate::{MlpWeights, Module, Result};
+use crate::architecture::Dense;
+use crate::{MlpWeights, Module, Ops, Result};
 
 impl MoeDims {
     /// Each expert's result, their input, sum and its norm, and the router's logits.
@@ -45,9 +44,10 @@ pub struct MoeLayer {
 
 impl MoeLayer {
     pub fn declare(module: &mut Module, dims: &Dims, layer: usize, router: MoeRouter) -> Result<Self> {
-        let (MoeDims { experts, per_row, latent, inner, shared, .. }, hidden) = (dims.moe, dims.hidden);
-        let (shape, prefix) =
-            (ExpertShape { layer, count: experts, per_row, width: latent, inner }, module.name("experts"));
+        let MoeDims { experts, per_row, latent, inner, shared, .. } = dims.moe;
+        let hidden = dims.hidden;
+        let shape = ExpertShape { layer, count: experts, per_row, width: latent, inner };
+        let prefix = module.name("experts");
         Ok(Self {
             router,
             down: module.linear("routed_expert_down_proj", latent, hidden)?,
@@ -58,18 +58,16 @@ impl MoeLayer {
         })
     }
 
-    pub fn forward(&self, pass: &mut Pass, dims: &Dims, x: &Buffer) -> Result<Buffer> {
-        let ops = pass.ops;
-        let routes = self.router.route(ops, dims, x)?;
-
-        // All that doesn't need the experts runs while they are read.
-        let fetch = pass.experts.fetch(self.experts, &routes)?;
-        pass.clock.lap(Stage::Routing, ops.trunk);
+    /// `x: [rows, hidden]`. The experts' input is `[rows, latent]`.
+    pub fn dense(&self, ops: Ops, dims: &Dims, x: &Buffer) -> Result<Dense> {
         let latent = ops.linear(self.down, x)?;
         let shared = self.shared.as_ref().map(|mlp| ops.mlp(mlp, dims.activation, x)).transpose()?;
-        let routed = ops.experts(fetch, pass.clock, &routes, dims.activation, &latent)?;
+        Ok(Dense { output: shared, expert_input: Some(latent) })
+    }
 
-        let mut result = ops.linear(self.up, &ops.norm(self.norm, &routed, dims.epsilon)?)?;
+    /// From `routed: [rows, latent]` to `[rows, hidden]`.
+    pub fn output(&self, ops: Ops, dims: &Dims, routed: &Buffer, shared: Option<Buffer>) -> Result<Buffer> {
+        let mut result = ops.linear(self.up, &ops.norm(self.norm, routed, dims.epsilon)?)?;
         if let Some(shared) = shared {
             ops.device.add(&mut result, &shared, 1.0)?;
         }

@@ -99,6 +99,22 @@ impl Http {
         json!({"prompt": Vec::from_iter(prompts), "max_tokens": 1000})
     }
 
+    pub fn metric(&self, name: &str) -> f64 {
+        super::metric(&self.get("/metrics").text(), name)
+    }
+
+    pub fn passes(&self, phase: &str) -> f64 {
+        self.metric(&format!("passes_total{{phase=\"{phase}\"}}"))
+    }
+
+    /// Until a prompt has been through this many layers.
+    pub fn wait_for_layer(&self, layer: u64) {
+        let reached = |running: &Value| running["prompt"]["layer"].as_u64() >= Some(layer);
+        wait_until("a prompt is under way", || {
+            items(&self.get("/status").json("Status")["running"]).iter().any(reached)
+        });
+    }
+
     pub fn wait_for_load(&self, running: bool, waiting: usize) {
         wait_until(&format!("running is {running} and {waiting} wait"), || {
             let health = self.get("/health").json("Health");
@@ -149,6 +165,11 @@ impl Answer {
 
     pub fn chunk(&mut self) -> Value {
         serde_json::from_str(&self.event().unwrap()).unwrap()
+    }
+
+    pub fn chunk_after(mut self, skipped: usize) -> Value {
+        (0..skipped).for_each(|_| drop(self.chunk()));
+        self.chunk()
     }
 
     /// Reads the rest of a stream that must end with `[DONE]`.

@@ -51,3 +51,9 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
         std::thread::sleep(Duration::from_millis(10));
     }
 }
+
+/// A figure of `/metrics`; zero if it isn't there yet.
+pub fn metric(all: &str, name: &str) -> f64 {
+    let line = all.lines().find_map(|line| line.strip_prefix(&format!("deltafin_{name} ")));
+    line.map_or(0.0, |figure| figure.parse().unwrap())
+}

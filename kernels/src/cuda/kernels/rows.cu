@@ -65,6 +65,18 @@ KERNEL combine(u64 count, float* out, const float* results, const float* weights
     out[i] = total;
 }
 
+KERNEL gather(u64 count, float* out, const float* x, const u32* rows, int width) {
+    u64 i = thread_index();
+    if (i < count) out[i] = x[(u64)rows[i / width] * width + i % width];
+}
+
+KERNEL scatter_add(u64 count, float* total, const float* x, const u32* rows, const float* factors, int width) {
+    u64 i = thread_index();
+    if (i >= count) return;
+    float* sum = total + (u64)rows[i / width] * width + i % width;
+    *sum = fmaf(factors[i / width], x[i], *sum);
+}
+
 // A block for each piece.
 KERNEL rms_norm(float* __restrict__ out, const float* __restrict__ x, const float* __restrict__ weight, int len, float epsilon) {
     __shared__ float factor;

@@ -1,0 +1,62 @@
+//! The flags that `serve` and `batch` share: how requests are read, and how many run at once.
+
+use std::num::NonZeroUsize;
+
+use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser};
+use deltafin_engine::{Engine, Options};
+use deltafin_server::Settings;
+use deltafin_text::Effort;
+
+use crate::{Result, model, size};
+
+const MAX_PARALLEL: u64 = 1024;
+
+#[derive(clap::Args)]
+pub struct RequestArgs {
+    /// The most requests that share the model's passes [default: as many as there is memory for, up to 256]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_PARALLEL))]
+    parallel: Option<usize>,
+    /// The most tokens in one answer, and the limit of a request that sets none
+    #[arg(long, value_name = "N", default_value_t = Settings::default().max_tokens)]
+    max_tokens: usize,
+    /// The model's name in the API [default: its own]
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    served_model_name: Option<String>,
+    /// For chats that name no effort: none, minimal, low, medium, high, xhigh or max
+    #[arg(long, value_name = "E", default_value_t)]
+    reasoning_effort: Effort,
+    /// Drop this top-level request field instead of refusing it; may be repeated
+    #[arg(long, value_name = "NAME")]
+    ignore_field: Vec<String>,
+    /// The most replies that are remembered, to answer identical requests without the model; 0 remembers none
+    #[arg(long, value_name = "N", default_value_t = 4096)]
+    response_memo_entries: u64,
+    /// The most memory for those replies; 0 remembers none
+    #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = size::parse)]
+    response_memo_bytes: u64,
+}
+
+impl RequestArgs {
+    pub fn open(&self, options: Options) -> Result<Engine> {
+        let mut engine = model::open(&Options {
+            response_memo_entries: self.response_memo_entries,
+            response_memo_bytes: self.response_memo_bytes,
+            ..options
+        })?;
+        if let Some(parallel) = self.parallel.and_then(NonZeroUsize::new) {
+            engine.set_parallel(parallel);
+        }
+        tracing::info!("requests at once: up to {}", engine.parallel());
+        Ok(engine)
+    }
+
+    pub fn settings(&self) -> Settings {
+        Settings {
+            model_name: self.served_model_name.clone(),
+            max_tokens: self.max_tokens,
+            reasoning_effort: self.reasoning_effort,
+            ignored_fields: self.ignore_field.clone(),
+            ..Settings::default()
+        }
+    }
+}

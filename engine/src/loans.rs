@@ -1,0 +1,56 @@
+//! Taking the memory that requests use from the expert cache, and then from the trunk, and giving it back.
+
+use std::time::{Duration, Instant};
+
+use deltafin_storage::{CacheRoom, Footprint, Residency};
+use deltafin_verifier::Model;
+
+use crate::plan::{Pool, Pools, Usage};
+
+/// The cache changes in steps of this share of itself, so that a growing context seldom touches it.
+const CACHE_STEPS: u64 = 64;
+/// After the trunk could not be read back.
+const RETRY_AFTER: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Loans {
+    /// From the cache on the card and in memory.
+    cache: [u64; 2],
+    trunk: u64,
+    failed: Option<Instant>,
+}
+
+/// What a pool's cache lends for a need, if it lends `lent` now.
+fn from_cache(pool: Pool, need: u64, lent: u64) -> u64 {
+    let step = pool.cache.div_ceil(CACHE_STEPS).max(1);
+    let wanted = need.saturating_sub(pool.own).next_multiple_of(step).min(pool.cache);
+    if wanted > 0 && lent == wanted + step { lent } else { wanted }
+}
+
+impl Loans {
+    pub fn cover(&mut self, usage: Usage, pools: &Pools, footprint: &Footprint, model: &mut Model) {
+        let [on_card, on_host] = pools.need(usage);
+        let card = pools.card.unwrap_or_default();
+        let cache = [from_cache(card, on_card, self.cache[0]), from_cache(pools.host, on_host, self.cache[1])];
+        if cache != self.cache {
+            self.cache = cache;
+            model.experts.resize(CacheRoom { card: card.cache - cache[0], memory: pools.host.cache - cache[1] });
+        }
+
+        // Each change restarts the ring, and giving back is a read, so both are done in large steps.
+        let need = on_host.saturating_sub(pools.host.own + pools.host.cache).min(pools.trunk.lendable);
+        let may_return = need < self.trunk / 2 && self.failed.is_none_or(|when| when.elapsed() > RETRY_AFTER);
+        if need <= self.trunk && !may_return {
+            return;
+        }
+        let loan = (need + need / 8).min(pools.trunk.lendable);
+        match model.rearrange_trunk(&Residency::within(footprint, pools.trunk.card, pools.trunk.memory - loan)) {
+            Ok(()) => self.trunk = loan,
+            Err(error) => {
+                tracing::warn!("part of the trunk stays on the drives for now: {error}");
+                self.trunk = self.trunk.max(loan);
+                self.failed = Some(Instant::now());
+            }
+        }
+    }
+}

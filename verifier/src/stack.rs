@@ -1,0 +1,110 @@
+//! Tiles of several segments, one below another. Products take all their rows at once; only attention, KDA's scan and
+//! positions go by segment.
+
+use std::ops::Range;
+
+use deltafin_kernels::{Attention, Buffer, Device, Kda, KdaInputs};
+use deltafin_kv::{Extension, Sequence};
+use deltafin_storage::Experts;
+
+use crate::clock::{Clock, Stage};
+use crate::{Ops, Result};
+
+/// A tile's place in a stack.
+pub struct Span {
+    pub segment: usize,
+    pub tile: usize,
+    /// Of the tile's first row, in its segment.
+    pub first: usize,
+    pub rows: Range<usize>,
+}
+
+pub struct Stack<'a, 'b> {
+    pub ops: Ops<'a>,
+    pub layer: usize,
+    pub experts: &'a mut Experts,
+    pub clock: &'a mut Clock,
+    /// A prompt needs nearly every expert anyway, and a wide block's guesses would be mostly wrong.
+    pub may_guess: bool,
+    pub spans: &'a [Span],
+    /// By segment.
+    pub states: &'a mut [(&'b mut Extension, &'b mut Sequence)],
+}
+
+/// The parts' rows, one part below another. A lone part is not copied.
+pub fn stacked(device: &dyn Device, mut parts: Vec<Buffer>) -> Result<Buffer> {
+    if parts.len() == 1 { Ok(parts.remove(0)) } else { Ok(device.stack(&parts)?) }
+}
+
+impl Stack<'_, '_> {
+    pub fn lap(&mut self, stage: Stage) {
+        self.clock.lap(stage, self.ops.trunk);
+    }
+
+    pub fn wants_a_guess(&mut self, experts: usize) -> bool {
+        self.may_guess && self.experts.wants_a_guess(experts)
+    }
+
+    /// Each tile's positions in its own sequence.
+    pub fn positions(&self) -> impl Iterator<Item = Range<usize>> {
+        self.spans.iter().map(|span| {
+            let first = self.states[span.segment].1.tokens().len() + span.first;
+            first..first + span.rows.len()
+        })
+    }
+
+    /// Gives `work` each tile's rows of the inputs in turn, with its first row, and stacks the results.
+    fn by_tile<const N: usize>(
+        &mut self,
+        inputs: [Buffer; N],
+        mut work: impl FnMut(&mut Extension, &mut Sequence, usize, [Buffer; N]) -> Result<Buffer>,
+    ) -> Result<Buffer> {
+        let device = self.ops.device;
+        if let [span] = self.spans {
+            let (extension, sequence) = &mut self.states[span.segment];
+            return work(extension, sequence, span.first, inputs);
+        }
+        let mut results = Vec::new();
+        for span in self.spans {
+            let mut own = Vec::new();
+            for input in &inputs {
+                own.push(device.rows(input, span.rows.clone())?);
+            }
+            let own = own.try_into().unwrap_or_else(|_| unreachable!("one for each input"));
+            let (extension, sequence) = &mut self.states[span.segment];
+            results.push(work(extension, sequence, span.first, own)?);
+        }
+        stacked(device, results)
+    }
+
+    /// Adds `rows` to their caches, and lets each query attend to its own row and all before it.
+    pub fn attend(
+        &mut self,
+        queries: Buffer,
+        rows: Buffer,
+        [key, value]: [Range<usize>; 2],
+        scale: f32,
+    ) -> Result<Buffer> {
+        let device = self.ops.device;
+        let layer = self.layer;
+        self.by_tile([queries, rows], |extension, sequence, first, [queries, rows]| {
+            let len = sequence.tokens().len() + first + rows.rows();
+            let pages = extension.write_tile(device, sequence, layer, first, &rows)?.pages();
+            let attention = Attention { pages, len, key: key.clone(), value: value.clone(), scale, causal: true };
+            Ok(device.attend(&queries, &attention)?)
+        })
+    }
+
+    /// KDA's recurrence, on q, k, v, the decay and the strength. Gives `[rows, heads · dim]`.
+    pub fn scan(&mut self, kda: &Kda, inputs: [Buffer; 5]) -> Result<Buffer> {
+        let device = self.ops.device;
+        let layer = self.layer;
+        self.by_tile(inputs, |extension, sequence, first, [q, k, v, decay, strength]| {
+            let qkv = [q, k, v];
+            let inputs = KdaInputs { qkv: &qkv, decay: &decay, strength: &strength };
+            let (recalled, updates) = device.kda_scan(kda, &inputs, extension.kda_state(sequence, layer, first))?;
+            extension.record_tile(device, sequence, layer, first, qkv, updates)?;
+            Ok(recalled)
+        })
+    }
+}
