@@ -195,7 +195,12 @@ impl Engine {
 
     /// Borrows the memory for this, and gives back what it doesn't need.
     pub(crate) fn cover(&mut self, usage: Usage) {
-        self.loans.cover(usage, &self.pools, &self.demands.footprint, &mut self.model);
+        self.loans.cover(usage, true, &self.pools, &self.demands.footprint, &mut self.model);
+    }
+
+    /// Only borrows, before something is loaded.
+    pub(crate) fn cover_at_least(&mut self, usage: Usage) {
+        self.loans.cover(usage, false, &self.pools, &self.demands.footprint, &mut self.model);
     }
 }
 

@@ -80,6 +80,10 @@ pub struct Generation<'a> {
     pub awaits: Option<u64>,
     /// How many later requests were let in while it waited for memory.
     pub overtaken: usize,
+    /// Where it would have started when it last found no room, so that asking again loads no state.
+    pub blocked_at: Option<usize>,
+    /// Not after its parent has failed, or a lasting fault would fail such prompts one pass at a time.
+    pub may_branch: bool,
     /// Set once it is to be retired.
     pub end: Option<Result<()>>,
     pub stats: Stats,
@@ -106,6 +110,8 @@ impl<'a> Generation<'a> {
             is_deserted: false,
             awaits: None,
             overtaken: 0,
+            blocked_at: None,
+            may_branch: true,
             end: None,
             stats,
             saved: 0,

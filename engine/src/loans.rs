@@ -28,10 +28,11 @@ fn from_cache(pool: Pool, need: u64, lent: u64) -> u64 {
 }
 
 impl Loans {
-    pub fn cover(&mut self, usage: Usage, pools: &Pools, footprint: &Footprint, model: &mut Model) {
+    pub fn cover(&mut self, usage: Usage, gives_back: bool, pools: &Pools, footprint: &Footprint, model: &mut Model) {
         let [on_card, on_host] = pools.need(usage);
         let card = pools.card.unwrap_or_default();
         let cache = [from_cache(card, on_card, self.cache[0]), from_cache(pools.host, on_host, self.cache[1])];
+        let cache = if gives_back { cache } else { [0, 1].map(|side| cache[side].max(self.cache[side])) };
         if cache != self.cache {
             self.cache = cache;
             model.experts.resize(CacheRoom { card: card.cache - cache[0], memory: pools.host.cache - cache[1] });
@@ -39,7 +40,8 @@ impl Loans {
 
         // Each change restarts the ring, and giving back is a read, so both are done in large steps.
         let need = on_host.saturating_sub(pools.host.own + pools.host.cache).min(pools.trunk.lendable);
-        let may_return = need < self.trunk / 2 && self.failed.is_none_or(|when| when.elapsed() > RETRY_AFTER);
+        let may_return =
+            gives_back && need < self.trunk / 2 && self.failed.is_none_or(|when| when.elapsed() > RETRY_AFTER);
         if need <= self.trunk && !may_return {
             return;
         }

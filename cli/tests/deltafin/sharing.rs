@@ -154,6 +154,18 @@ fn requests_that_outgrow_the_memory_make_room_and_go_on_from_saved_state() {
 }
 
 #[test]
+fn long_prompts_that_do_not_fit_together_wait_and_take_one_pass_each() {
+    let flags = ["--drafter=off", "--context=2048", "--state-memory=0", "--state-disk=0"];
+    let memory = format!("--memory={}", floor(&flags) + (16 << 20));
+    let server = TestServer::start(&[&flags[..], &[&memory, "--parallel=8", "--response-memo-bytes=0"]].concat());
+    let prompts = Vec::from_iter((0..6).map(|first| Vec::from_iter((first..first + 1500).map(|at| 32 + at * at % 91))));
+    let request = json!({"prompt": prompts, "max_tokens": 1, "logprobs": 1});
+    let reply = server.whole(COMPLETIONS, &request);
+    assert!((2.0..=6.0).contains(&server.passes("prefill")), "{}", server.passes("prefill"));
+    assert_choices_as_alone(&request, &reply);
+}
+
+#[test]
 fn a_long_prompt_is_one_pass_that_borrows_the_caches_memory_and_then_the_trunks() {
     let ids = Vec::from_iter((0..1500).map(|at| (32 + at * at % 91).to_string())).join(",");
     let flags = ["--drafter=off", "--context=2048", "--state-memory=0", "--state-disk=0"];

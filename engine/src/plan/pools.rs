@@ -136,9 +136,13 @@ impl Pools {
         self.fits_with(usage, self.trunk.lendable)
     }
 
-    /// For what is only worth having if the trunk stays as it is.
-    pub fn fits_easily(&self, usage: Usage) -> bool {
-        self.fits_with(usage, 0)
+    pub fn borrows_trunk(&self, usage: Usage) -> bool {
+        self.trunk.lendable > 0 && self.need(usage)[1] > self.host.own + self.host.cache
+    }
+
+    /// For `more` that is not worth starting to stream the trunk for.
+    pub fn fits_easily(&self, needed: Usage, more: Usage) -> bool {
+        if self.fits_with(needed, 0) { self.fits_with(needed + more, 0) } else { self.fits(needed + more) }
     }
 
     /// The most rows of a prompt, up to `wanted`, that fit beside `others(rows)`, and whether they must be offloaded.
@@ -162,10 +166,10 @@ impl Pools {
         Usage::bytes(states * self.sizes.recurrent + tokens * self.sizes.per_token) + Usage::prompt(rows, false)
     }
 
-    /// How many usual requests fit, without the trunk's memory.
+    /// How many usual requests fit. Each saves far more reads than the trunk that it may push out.
     pub fn parallel(&self) -> usize {
         let usual = self.usual_request();
-        largest(MOST_PARALLEL as usize, |count| self.fits_easily(std::iter::repeat_n(usual, count).sum())).max(1)
+        largest(MOST_PARALLEL as usize, |count| self.fits(std::iter::repeat_n(usual, count).sum())).max(1)
     }
 }
 

@@ -10,6 +10,10 @@ use crate::landmarks::common_len;
 
 /// A branch needs a copy of the recurrent state, which is not worth it for fewer rows.
 const LEAST_SHARED_ROWS: usize = 8;
+/// Nor for less than one in this many of a prompt's rows: a branch's layers can't be saved without its parent's.
+const LEAST_SHARE: usize = 8;
+/// A branch takes its layers with its parent, so it may have at most this many times the parent's rows.
+const LARGEST_BRANCH: usize = 4;
 /// A branch can't end before its parent, so that may have at most this many times the work that the prompt has alone.
 const LONGEST_WAIT: usize = 2;
 
@@ -49,6 +53,17 @@ fn shareable(own: &Generation, other: &Generation) -> usize {
 }
 
 impl Runner<'_> {
+    /// A deserted generation that is mostly reading this one's prompt, which is then its retry.
+    pub(super) fn first_attempt_of(&self, index: usize) -> Option<u64> {
+        let own = &self.generations[index];
+        let is_first_attempt = |other: &&Generation| {
+            let middle =
+                other.prompt_pass().map(|pass| pass.segment.positions()).map(|rows| rows.start.midpoint(rows.end));
+            other.is_deserted && middle.is_some_and(|middle| shareable(own, other) > middle)
+        };
+        self.generations.iter().find(is_first_attempt).map(|other| other.id)
+    }
+
     /// A generation that will read more of this one's prompt in a later chunk.
     pub(super) fn reads_ahead_of(&self, index: usize) -> Option<u64> {
         let own = &self.generations[index];
@@ -60,16 +75,19 @@ impl Runner<'_> {
         self.generations.iter().find(reads_on).map(|other| other.id)
     }
 
-    pub(super) fn best_branch(&self, index: usize) -> Option<Branch> {
-        let own = &self.generations[index];
+    /// For a generation that could start at `start` by itself.
+    pub(super) fn best_branch(&self, index: usize, start: usize) -> Option<Branch> {
+        let own = Some(&self.generations[index]).filter(|own| own.may_branch)?;
         let layers = self.engine.layers();
-        let work_alone = (own.output.history().len() - own.position()) * layers;
+        let end = own.output.history().len();
         let branch = |(parent, other): (usize, &Generation)| {
             let OpenPass { segment, group, .. } = other.prompt_pass()?;
             let point = segment.branch_point(other.sequence.as_ref()?, shareable(own, other))?;
-            let work_left = segment.tokens().len() * (layers - segment.layer);
-            let is_soon = *group == own.group || work_left <= LONGEST_WAIT * work_alone;
-            (is_soon && point >= own.position() + LEAST_SHARED_ROWS).then_some(Branch { parent, point })
+            let rows = segment.tokens().len();
+            let holds_neither_up = rows * (layers - segment.layer) <= LONGEST_WAIT * (end - start) * layers
+                && end - point <= LARGEST_BRANCH * rows;
+            let is_worth_it = point >= start + LEAST_SHARED_ROWS.max((end - start) / LEAST_SHARE);
+            (is_worth_it && (*group == own.group || holds_neither_up)).then_some(Branch { parent, point })
         };
         // Of equals the oldest, whose mark the others use too.
         self.generations.iter().enumerate().filter_map(branch).rev().max_by_key(|branch| branch.point)
@@ -107,6 +125,7 @@ impl Runner<'_> {
         for index in 0..self.generations.len() {
             if self.generations[index].parent() == Some(parent) {
                 self.generations[index].put_away(self.engine, false);
+                self.generations[index].may_branch = false;
                 self.cut_branches(self.generations[index].id);
                 self.may_admit = true;
             }

@@ -83,6 +83,11 @@ impl Runner<'_> {
         if self.engine.paused.pop_front().is_some() {
             return true;
         }
+        self.pause_deserted()
+    }
+
+    /// Leaves the rest of a deserted prompt to its retry, if there is one.
+    pub(super) fn pause_deserted(&mut self) -> bool {
         let Some(index) = self.unwanted().next() else { return false };
         self.preempt(index);
         self.generations[index].end = Some(Ok(()));
@@ -101,15 +106,27 @@ impl Runner<'_> {
         engine.prefixes.pause(&**engine.model.device(), sequence, &pass.segment, engine.drafting.rows_owner())
     }
 
-    pub(super) fn take_paused_in_memory(&mut self, index: usize) -> bool {
+    fn paused_in_memory(&self, index: usize) -> Option<usize> {
         let generation = &self.generations[index];
-        let serves = |Paused { sequence, pass }: &Paused| {
+        self.engine.paused.iter().position(|Paused { sequence, pass }| {
             let rest = generation.output.history().strip_prefix(sequence.tokens());
             rest.is_some_and(|rest| rest.starts_with(pass.segment.tokens()))
                 && can_take_up(generation, pass, self.engine.layers())
-        };
-        let found = self.engine.paused.iter().position(serves).and_then(|place| self.engine.paused.remove(place));
+        })
+    }
+
+    pub(super) fn has_paused_in_memory(&self, index: usize) -> bool {
+        self.paused_in_memory(index).is_some()
+    }
+
+    pub(super) fn take_paused_in_memory(&mut self, index: usize) -> bool {
+        let found = self.paused_in_memory(index).and_then(|place| self.engine.paused.remove(place));
         found.map(|Paused { sequence, pass }| self.take_up(index, sequence, pass)).is_some()
+    }
+
+    pub(super) fn has_paused_on_disk(&self, index: usize, known: usize) -> bool {
+        let tokens = self.generations[index].output.history();
+        self.engine.prefixes.has_paused(tokens, known, self.engine.drafting.rows_owner())
     }
 
     /// There is memory for the rows up to `end`.

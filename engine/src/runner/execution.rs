@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use deltafin_storage::StorageError;
 use deltafin_verifier::ModelError;
 
 use super::Runner;
@@ -12,7 +13,8 @@ use crate::{EngineError, Result};
 
 /// Before each further attempt at a layer. All other requests wait too, so they are short.
 const BACKOFF: [Duration; 3] = [Duration::from_millis(50), Duration::from_millis(200), Duration::from_millis(750)];
-/// A fault that takes this long to show, as a stalled drive's does, gets only one further attempt.
+/// A fault that takes this long to show, as a stalled drive's does, gets only one further attempt, and
+/// is not waited for once for each request.
 const SLOW_FAULT: Duration = Duration::from_secs(10);
 /// Rows whose logits are held at once, unless one verify block has more.
 const HEAD_ROWS: usize = 64;
@@ -30,8 +32,17 @@ impl Runner<'_> {
             return self.fail(only, error);
         }
         // The expert that can't be read, or the row that causes a panic, may be only one request's.
+        let mut slow_fault: Option<String> = None;
         for &index in members {
-            if let Err(error) = self.attempt(layer, &[index]) {
+            let start = Instant::now();
+            let result = match &slow_fault {
+                Some(message) if self.is_at(index, layer) => {
+                    Err(ModelError::Storage(StorageError::Refused(message.clone())).into())
+                }
+                _ => self.attempt(layer, &[index]),
+            };
+            if let Err(error) = result {
+                slow_fault = slow_fault.or_else(|| (start.elapsed() > SLOW_FAULT).then(|| error.to_string()));
                 self.fail(index, error);
             }
         }

@@ -134,6 +134,9 @@ impl<'a> Runner<'a> {
             shared.kept += own.kept;
             self.tell(index, Event::Passed(own));
         }
+        if shared.is_prompt {
+            self.generations.iter_mut().for_each(|generation| generation.blocked_at = None);
+        }
         self.observer.iter_mut().for_each(|observer| observer(&shared, members.len()));
         self.may_admit = true;
     }

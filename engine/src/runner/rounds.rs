@@ -26,6 +26,8 @@ impl Runner<'_> {
         if decoders.is_empty() || decoders.iter().any(|&index| self.generations[index].pass.is_some()) {
             return;
         }
+        // A deserted prompt stands still while replies are written, so it must not keep them reading the trunk.
+        while self.engine.pools.borrows_trunk(self.usage()) && self.pause_deserted() {}
         // Contexts have grown. The newest request makes room, and the oldest always goes on.
         while !self.engine.pools.fits(self.usage() + self.verify_rows(decoders.len())) {
             if self.free_unwanted() {
@@ -56,20 +58,19 @@ impl Runner<'_> {
         self.charge(&decoders, &cost);
     }
 
-    /// Drafts and drafters may take the cache's memory, but never the trunk's. Adds theirs to `usage`, and gives the
-    /// number of drafts.
+    /// Adds the memory of the drafts and drafters to `usage`, and gives the number of drafts.
     fn draft(&mut self, index: usize, usage: &mut Usage, other_rows: usize) -> usize {
         let pools = self.engine.pools;
         let generation = &mut self.generations[index];
         let before = self.engine.drafting.bytes();
-        let fit = |bytes| pools.fits_easily(*usage + Usage::bytes(bytes));
+        let fit = |bytes| pools.fits_easily(*usage, Usage::bytes(bytes));
         self.engine.drafting.equip(&mut generation.drafters, &generation.output.request, fit);
         *usage = *usage + Usage::bytes(self.engine.drafting.bytes() - before);
 
         // The plan has room for a lone request's widest block.
         let widest = self.engine.drafting.widest;
         let is_alone = self.generations.len() == 1;
-        let drafts = largest(widest, |drafts| is_alone || pools.fits_easily(*usage + self.verify_rows(drafts)));
+        let drafts = largest(widest, |drafts| is_alone || pools.fits_easily(*usage, self.verify_rows(drafts)));
         let generation = &mut self.generations[index];
         generation.begin_round(self.engine, Room { drafts, other_rows });
         let drafts = generation.cost.own.rows - 1;

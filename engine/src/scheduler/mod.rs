@@ -1,7 +1,7 @@
 //! Which layer runs next, and for which segments. It sees counts and seconds, and no model.
 //!
 //! Segments that go through the layers together are a *cohort*: all the decoding requests, or prompts of like size at
-//! one layer. Cohorts get equal shares of the time, by fair queueing: the one that will have had least after its next
+//! one layer. Cohorts get about equal shares of the time, by fair queueing: the one that will have had least after its next
 //! layer is due. So a long prompt waits between its layers while the others have as long as such a layer takes.
 
 mod cohort;
@@ -19,6 +19,8 @@ const SLACK: f64 = 0.25;
 /// One that is heavier than the leader may be later. With going early that makes more than a whole pass, so a pass that
 /// is under way comes by its layer in time.
 const PATIENCE_OF_HEAVIER: f64 = 0.9;
+/// Decoding's time counts this much more than a prompt's, whose client has seen nothing yet.
+const DECODE_WEIGHT: f64 = 1.15;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -60,7 +62,7 @@ enum Owner {
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Account {
-    /// The seconds that it has had, on a clock that newcomers start level with.
+    /// The seconds that it has had. A newcomer starts level with those that are running.
     served: f64,
     /// Unknown until it has taken one.
     layer_seconds: Option<f64>,
@@ -69,14 +71,19 @@ struct Account {
 pub struct Scheduler {
     layers: usize,
     accounts: HashMap<Owner, Account>,
+    /// The steps for which each prompt has let others catch up.
+    waited: HashMap<u64, usize>,
     /// Whose turn the last step was.
     leader: Option<Owner>,
+    /// What that one had had before the step. Newcomers start no lower, or a stream of them would starve the rest.
+    clock: f64,
     seconds_per_cost: f64,
 }
 
 impl Scheduler {
     pub fn new(layers: usize) -> Self {
-        Self { layers, accounts: HashMap::new(), leader: None, seconds_per_cost: 1e-3 }
+        let (accounts, waited) = (HashMap::new(), HashMap::new());
+        Self { layers, accounts, waited, leader: None, clock: 0.0, seconds_per_cost: 1e-3 }
     }
 
     pub fn choose(&mut self, candidates: &[Candidate]) -> Option<Step> {
@@ -99,6 +106,12 @@ impl Scheduler {
             other.layer == leader.layer && (other.rows <= leader.rows || is_due)
         });
         self.leader = leader.owners().next();
+        self.clock = leader.account.served;
+        let waiting = all.iter().filter(|cohort| ready.iter().any(|other| self.waits_for(cohort, other)));
+        for id in Vec::from_iter(waiting.flat_map(|cohort| &cohort.ids)) {
+            *self.waited.entry(*id).or_default() += 1;
+        }
+        self.waited.retain(|id, _| candidates.iter().any(|candidate| candidate.id == *id));
         Some(Step { layer: leader.layer, cohorts: ready })
     }
 
@@ -112,20 +125,27 @@ impl Scheduler {
             // Neither the head nor a ride with a heavier cohort says what a layer of its own takes.
             let is_telling = step.layer < self.layers && Some(cohort.rows) == heaviest;
             let usual = layer_seconds.map_or(own, |usual| usual + SMOOTHING * (own - usual));
-            let account =
-                Account { served: served + own, layer_seconds: if is_telling { Some(usual) } else { layer_seconds } };
+            let weight = if cohort.kind == Kind::Decode { DECODE_WEIGHT } else { 1.0 };
+            let account = Account {
+                served: served + weight * own,
+                layer_seconds: if is_telling { Some(usual) } else { layer_seconds },
+            };
             self.accounts.extend(cohort.owners().map(|owner| (owner, account)));
         }
     }
 
     pub fn record_drafting(&mut self, seconds: f64) {
-        self.accounts.entry(Owner::Decoders).and_modify(|account| account.served += seconds);
+        self.accounts.entry(Owner::Decoders).and_modify(|account| account.served += DECODE_WEIGHT * seconds);
     }
 
-    /// In the first half of its pass, a prompt lets one that it would go with catch up, which saves reading the rest twice.
+    /// In the first half of its pass, a prompt lets one that it would go with catch up, which saves reading the rest
+    /// twice. It waits for half a pass in all, or a steady stream of prompts would hold it for ever.
     fn waits_for(&self, cohort: &Cohort, other: &Cohort) -> bool {
+        let half = self.layers / 2;
         let are_prompts = cohort.kind != Kind::Decode && other.kind == cohort.kind;
-        are_prompts && other.layer < cohort.layer && cohort.layer <= self.layers / 2 && cohort.would_go_with(other)
+        let has_time = |id: &u64| self.waited.get(id).unwrap_or(&0) + (cohort.layer - other.layer) <= half;
+        let is_near = other.layer < cohort.layer && cohort.layer <= half && cohort.ids.iter().all(has_time);
+        are_prompts && is_near && cohort.would_go_with(other)
     }
 
     /// Only those that are ready keep theirs, so nobody saves up time while it can't run.
@@ -135,7 +155,7 @@ impl Scheduler {
         };
         let known = |cohort: &Cohort| least(&mut cohort.owners().filter_map(|owner| self.accounts.get(&owner)));
         let accounts = Vec::from_iter(ready.iter().map(known));
-        let now = least(&mut accounts.iter().flatten()).map_or(0.0, |account| account.served);
+        let now = least(&mut accounts.iter().flatten()).map_or(0.0, |account| account.served.max(self.clock));
         self.accounts.clear();
         for (cohort, account) in ready.iter_mut().zip(accounts) {
             cohort.account = account.unwrap_or(Account { served: now, layer_seconds: None });

@@ -103,6 +103,16 @@ fn prompts_that_arrive_nearly_together_end_in_one_pass() {
 }
 
 #[test]
+fn a_steady_stream_of_prompts_holds_none_of_them_for_long() {
+    let world = World { layers: 93, curve: DRIVES_BOUND };
+    let solo = world.solo(50);
+    let mut requests = Vec::from_iter((0..60).map(|id| request(id, Kind::Prompt, 50, id as f64 * 0.3 * solo)));
+    world.run(&mut requests);
+    // With equal shares and no pass shared, the first would take (e^3.33 - 1) / 3.33 of its solo time.
+    assert!(requests[0].first_token < Some(8.1 * solo), "{:?} against {solo}", requests[0].first_token);
+}
+
+#[test]
 fn a_background_prompt_runs_only_when_nothing_else_can_or_its_retry_needs_it() {
     let world = World { layers: 8, curve: DRIVES_BOUND };
     let steps = world.run(&mut [request(0, Kind::Background, 50, 0.0), request(1, Kind::Prompt, 50, 0.0)]);

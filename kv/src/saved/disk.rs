@@ -193,6 +193,10 @@ impl Disk {
     }
 
     /// The longest paused pass over a prefix of `tokens` that is longer than `known`.
+    pub fn find_pass(&self, tokens: &[u32], known: usize, drafter: Option<u64>) -> Option<Key> {
+        self.prefixes_of(PASSES, tokens).into_iter().rfind(|key| key.drafter == drafter && key.len > known)
+    }
+
     pub fn read_pass(
         &self,
         device: &dyn Device,
@@ -201,8 +205,7 @@ impl Disk {
         drafter: Option<u64>,
         offloads: bool,
     ) -> Option<(Sequence, Segment)> {
-        let key =
-            self.prefixes_of(PASSES, tokens).into_iter().rfind(|key| key.drafter == drafter && key.len > known)?;
+        let key = self.find_pass(tokens, known, drafter)?;
         let mut sequence = Sequence::new(device, &self.shapes).ok()?;
         let segment = self
             .read(PASSES, &key, |source| paused::take(source, device, &mut sequence, &tokens[..key.len], offloads))?;

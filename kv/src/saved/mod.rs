@@ -135,6 +135,10 @@ impl Prefixes {
             .unwrap_or(false)
     }
 
+    pub fn has_paused(&self, tokens: &[u32], known: usize, drafter: Option<u64>) -> bool {
+        self.disk().is_some_and(|disk| disk.find_pass(tokens, known, drafter).is_some())
+    }
+
     /// The longest [paused](Self::pause) pass over a prefix of `tokens`, if it ends past `known` of them.
     pub fn paused(
         &self,
