@@ -1,6 +1,6 @@
 """Write a full-shape K3: all 93 layers and 82,432 experts at true size, with random weights, in 25 GB of disk.
 
-    python make_full_shape.py OUT_DIR
+    python make_full_shape.py OUT_DIR [--same-experts] [--layers N]
 
 It is for speed and memory measurements; its text is noise. The layout is that of the earlier Deltafin engine, a file
 for each tensor and each expert. Layers of one kind are hard links to one layer, and all layers link to one set of
@@ -14,6 +14,7 @@ import json
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,14 +34,17 @@ def write(path: Path, tensors: list[Tensor]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path, help="a new directory")
-    out: Path = parser.parse_args().out
+    parser.add_argument("--same-experts", action="store_true", help="link all experts to one; ext4 has too few links")
+    parser.add_argument("--layers", type=int, default=93, choices=range(2, 94), metavar="N", help="only the first N")
+    args = parser.parse_args()
+    out: Path = args.out
     if out.exists():
         parser.error(f"{out} exists")
     meta, trunk, experts = out / "k3-meta", out / "k3-resident" / "tensors", out / "k3-experts"
     for folder in (meta, trunk, experts):
         folder.mkdir(parents=True)
 
-    dims = PRESETS["k3"]
+    dims = replace(PRESETS["k3"], layers=PRESETS["k3"].layers[: args.layers])
     config = model_config(dims)
     text = config["text_config"]
     shards = [layer(index, text) for index in range(text["num_hidden_layers"])] + [ends(text)]
@@ -58,7 +62,8 @@ def main() -> None:
 
     # The first file of each kind is written, and stands for its like in every other layer.
     originals: dict[str, Path] = {}
-    links = {path: originals.setdefault(re.sub(r"layers\.\d+", "", files[path][0].name), path) for path in files}
+    numbers = r"(layers|experts)\.\d+" if args.same_experts else r"layers\.\d+"
+    links = {path: originals.setdefault(re.sub(numbers, "", files[path][0].name), path) for path in files}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda path: write(path, files[path]), originals.values()))
     for path, original in links.items():

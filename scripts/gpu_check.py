@@ -2,7 +2,7 @@
 
     python gpu_check.py SCRATCH [STEP]...
 
-The steps are kernels, digests, sanitizer, slice, crowding and full-shape; by default all run. They need numpy,
+The steps are kernels, digests, sharing, sanitizer, slice, crowding and full-shape; by default all run. They need numpy,
 PyTorch, compute-sanitizer, NVRTC on the library path and 30 GB in SCRATCH. full-shape also needs 25 GB in /dev/shm,
 and judges its targets only on a card that holds K3's trunk.
 The exit status is 1 if a check fails or a target is missed.
@@ -34,6 +34,7 @@ ODD_GEOMETRIES = [
     "--layers KKMK --hidden 288 --dense 320 --mla-heads 9 --latent 288 --inter 160 --experts 9 --top-k 8",
 ]
 MINI_CHAT = ["--model", "k3-mini", "--chat", "--prompt", "Write a Python function to reverse a string."]
+ASSUMED = ["--drive-speed=1", "--memory-speed=1", "--gflops=1"]
 Flags = Sequence[str]
 
 
@@ -70,7 +71,7 @@ class Check:
     def same_bits(self, name: str, common: Flags, settings: Flags = (), shares: Sequence[float] = ()) -> None:
         """Also with the least GPU memory that works, plus each of these shares of the weights."""
         model = common[:2]
-        plan = self.deltafin("plan", [*model, "--device=cuda", "--drive-speed=1", "--memory-speed=1", "--gflops=1"])
+        plan = self.deltafin("plan", [*model, "--device=cuda", *ASSUMED])
         budgets = [f"--gpu-memory={int(plan['gpu_memory']['floor'] + share * plan['disk'])}" for share in shares]
         arms = ["--device=cpu --drafter=off", *(f"--device=cuda {arm}" for arm in ["", *settings, *budgets])]
         with ThreadPoolExecutor(4) as pool:
@@ -103,10 +104,42 @@ class Check:
             holds = warm["stats"]["cached_tokens"] > 0 and warm["logits_digest"] == cold["logits_digest"]
             self.judge(holds, f"a prefix saved on {first} resumes on {second}")
 
+    def sharing(self) -> None:
+        """A long prompt crosses the smallest card in one pass, and requests share passes with the CPU's answers."""
+        flags = ["--model", "k3-mini", *noise(3000), "--max-new=8", "--drafter=dspark"]
+        plan = self.deltafin("plan", [*flags[:2], "--context=3100", "--device=cuda", *ASSUMED])
+        smallest = ["--context=3100", f"--gpu-memory={plan['gpu_memory']['floor']}"]
+        cpu = self.deltafin("run", [*flags, "--device=cpu"])
+        for arm in ([], smallest):
+            if run := self.deltafin("run", [*flags, "--device=cuda", *arm]):
+                holds = run["logits_digest"] == cpu["logits_digest"] and run["stats"]["prefill"]["passes"] == 1
+                self.judge(holds, f"3,000 tokens in {run['stats']['prefill']['passes']} passes {arm}")
+
+        bodies = [
+            {"prompt": "x = 1\n" * 7 * at + f"def f{at}(", "max_tokens": 30, "logprobs": 1, "echo": at % 3 == 0}
+            for at in range(24)
+        ]
+        lines = [{"custom_id": str(index), "url": "/v1/completions", "body": body} for index, body in enumerate(bodies)]
+        requests = self.scratch / "requests.jsonl"
+        requests.write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+        def answers(flags: Flags) -> dict[str, Any]:
+            with tempfile.TemporaryDirectory(dir=self.scratch) as root:
+                batch = ["batch", str(requests), f"--output={root}/out", "--model=k3-mini", f"--model-root={root}"]
+                subprocess.run([*shlex.split(self.args.deltafin), *batch, *flags], check=True, capture_output=True)
+                results = map(json.loads, Path(root, "out").read_text().splitlines())
+                return {result["custom_id"]: result["response"]["body"]["choices"] for result in results}
+
+        alone = answers(["--device=cpu", "--parallel=1", "--drafter=off", "--threads=4"])
+        for arm in (["--draft-width=3"], [*smallest, "--parallel=24"]):
+            self.judge(answers(["--device=cuda", *arm]) == alone, f"24 requests at once {arm}")
+
     def sanitizer(self) -> None:
         wide = ["--model", self.make("odd-1", "make_k3.py", f"--seed 1 {ODD_GEOMETRIES[1]}"), *noise(270)]
+        tiled = ["--model", "k3-mini", *noise(2200)]
         true_width = ["--model", self.make("slice", "make_slice.py", "--experts 64"), *noise(50), "--gpu-memory=6G"]
         runs = [("memcheck", [*MINI_CHAT, "--draft-width=3"]), ("memcheck", wide), ("memcheck", true_width)]
+        runs += [("memcheck", tiled)]
         runs += [("racecheck", [*wide[:2], *noise(50)]), ("synccheck", wide), ("initcheck", wide)]
 
         def sanitize(tool: str, flags: Flags) -> None:
@@ -187,7 +220,7 @@ class Check:
         speed = decode["passes"] / decode["seconds"]
         print(f"full shape, {name}: {speed:.3f} tokens/s ({time.time() - start:.0f} s in all)")
         print(json.dumps({"prefill": prefill, "decode": decode, "digest": run["logits_digest"][:12]}), flush=True)
-        plan = self.deltafin("plan", [*flags, "--drive-speed=1", "--memory-speed=1", "--gflops=1"])["memory"]
+        plan = self.deltafin("plan", [*flags, *ASSUMED])["memory"]
         if is_first and plan["trunk_resident"] + plan["trunk_streamed"] == 0:
             self.judge(outside[0] < 15, f"outside reads, a 512-token prompt takes {outside[0]:.1f} s")
             self.judge(outside[1] < 0.15, f"outside reads, a token takes {outside[1]:.3f} s")
@@ -215,6 +248,7 @@ def time_pytorch() -> None:
 STEPS: dict[str, Callable[[Check], None]] = {
     "kernels": Check.kernels,
     "digests": Check.digests,
+    "sharing": Check.sharing,
     "sanitizer": Check.sanitizer,
     "slice": Check.slice,
     "crowding": Check.crowding,
