@@ -158,7 +158,7 @@ impl Turn<'_> {
 
 impl Listener for Turn<'_> {
     fn event(&mut self, event: Event) {
-        if matches!(event, Event::Progress(_)) && !std::mem::replace(&mut self.has_begun, true) {
+        if !std::mem::replace(&mut self.has_begun, true) {
             self.update(|submission| submission.has_begun = true);
         }
         self.client.event(event);
