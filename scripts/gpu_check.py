@@ -42,6 +42,10 @@ def noise(tokens: int) -> list[str]:
     return ["--prompt-ids", ",".join(str(33 + (at * at + at // 40) % 90) for at in range(tokens)), "--ignore-eos"]
 
 
+def on_card(arm: str) -> str:
+    return arm if "--device" in arm else f"--device=cuda {arm}"
+
+
 class Check:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
@@ -73,7 +77,7 @@ class Check:
         model = common[:2]
         plan = self.deltafin("plan", [*model, "--device=cuda", *ASSUMED])
         budgets = [f"--gpu-memory={int(plan['gpu_memory']['floor'] + share * plan['disk'])}" for share in shares]
-        arms = ["--device=cpu --drafter=off", *(f"--device=cuda {arm}" for arm in ["", *settings, *budgets])]
+        arms = ["--device=cpu --drafter=off", *(on_card(arm) for arm in ["", *settings, *budgets])]
         with ThreadPoolExecutor(4) as pool:
             cpu, *others = pool.map(lambda arm: self.deltafin("run", [*common, "--threads=4", *arm.split()]), arms)
         for arm, run in zip(arms[1:], others, strict=True):
@@ -133,6 +137,13 @@ class Check:
         alone = answers(["--device=cpu", "--parallel=1", "--drafter=off", "--threads=4"])
         for arm in (["--draft-width=3"], [*smallest, "--parallel=24"]):
             self.judge(answers(["--device=cuda", *arm]) == alone, f"24 requests at once {arm}")
+
+    def cards(self) -> None:
+        """One card that is opened twice stands in for two, which says nothing of speed."""
+        geometry = "--layers KMKM --hidden 512 --latent 1024 --inter 1024 --experts 24 --top-k 6"
+        wide = self.make("wide", "make_k3.py", geometry)
+        arms = [f"--device=cuda:0,0 {arm}" for arm in ("", "--expert-cache=0", "--drafter=lookup --draft-width=5")]
+        self.same_bits("two cards", ["--model", wide, *noise(2200), "--max-new=20"], ["--expert-cache=0", *arms], [0.2])
 
     def sanitizer(self) -> None:
         wide = ["--model", self.make("odd-1", "make_k3.py", f"--seed 1 {ODD_GEOMETRIES[1]}"), *noise(270)]
@@ -249,6 +260,7 @@ STEPS: dict[str, Callable[[Check], None]] = {
     "kernels": Check.kernels,
     "digests": Check.digests,
     "sharing": Check.sharing,
+    "cards": Check.cards,
     "sanitizer": Check.sanitizer,
     "slice": Check.slice,
     "crowding": Check.crowding,

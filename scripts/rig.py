@@ -74,7 +74,8 @@ def uneven_router() -> NDArray[np.uint16]:
 
 
 class Bench:
-    def __init__(self, deltafin: str, scratch: Path, layers: int) -> None:
+    def __init__(self, deltafin: str, scratch: Path, layers: int, flags: str) -> None:
+        self.flags = flags.split()
         self.deltafin = deltafin
         self.layers = layers
         self.base = scratch / f"rig-{layers}"
@@ -117,7 +118,7 @@ class Bench:
 
         device = ["--device=cuda", f"--gpu-memory={budget(machine.card)}M"] if machine.card else ["--device=cpu"]
         flags = [f"--model={self.model}", f"--model-root={self.base}/root", "--state-disk=0", *device]
-        return [*flags, f"--memory={budget(machine.host)}M", *machine.flags.split()]
+        return [*flags, f"--memory={budget(machine.host)}M", *machine.flags.split(), *self.flags]
 
     def run(self, name: str) -> dict[str, Any] | None:
         rig = RIGS[name]
@@ -134,8 +135,20 @@ class Bench:
         command += [f"--drive={drive}" for drive in self.drives[1 : len(speeds)]]
         start = time.time()
         done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True, errors="replace")
-        print(f"== {name}, {time.time() - start:.0f} s in all: {done.stderr.strip()[-600:]}", flush=True)
-        return None if done.returncode else json.loads(done.stdout)
+        print(f"== {name}: {done.stderr.strip()[-600:]}", flush=True)
+        if done.returncode:
+            return None
+        report: dict[str, Any] = json.loads(done.stdout)
+        working = report["stats"]["prefill"]["seconds"] + report["stats"]["decode"]["seconds"]
+        print(f"starting and stopping: {time.time() - start - working:.1f} s")
+        return report
+
+    def predict(self, name: str) -> None:
+        rig = RIGS[name]
+        drives = [f"--drive-speed={speed}" for speed in rig.machine.drives]
+        flags = [*self.machine_flags(rig.machine), *drives, f"--prompt-tokens={rig.prompt}", "--drafter=off"]
+        plan = json.loads(subprocess.check_output([self.deltafin, "plan", "--json", *flags]))
+        print(f"plan: {plan['forecast']} at {plan['speeds']}", flush=True)
 
 
 def show(rig: Rig, report: dict[str, Any]) -> None:
@@ -158,10 +171,12 @@ def main() -> None:
     parser.add_argument("rigs", nargs="*", metavar="rig", help=f"of {', '.join(RIGS)}; by default all")
     parser.add_argument("--scratch", type=Path, default=Path("/dev/shm"), help="a tmpfs with 10 GB to spare")
     parser.add_argument("--layers", type=int, default=LAYERS, help="fewer, and memory in proportion, for a quick look")
-    args = parser.parse_args()
+    parser.add_argument("--flags", default="", help="for the program, as in --flags='--threads 8'")
+    parser.add_argument("--plan", action="store_true", help="also print what `deltafin plan` predicts")
+    args = parser.parse_intermixed_args()
     if unknown := set(args.rigs) - set(RIGS):
         parser.error(f"unknown rig {unknown.pop()!r}")
-    bench = Bench(args.deltafin, args.scratch, args.layers)
+    bench = Bench(args.deltafin, args.scratch, args.layers, args.flags)
     bench.prepare()
     digests: dict[tuple[int, int], str] = {}
     passed = True
@@ -169,6 +184,8 @@ def main() -> None:
         rig, report = RIGS[name], bench.run(name)
         if report:
             show(rig, report)
+        if args.plan:
+            bench.predict(name)
         if not report or digests.setdefault((rig.prompt, rig.new), report["logits_digest"]) != report["logits_digest"]:
             print(f"FAILED: {name} gave no digest, or another than an earlier rig", flush=True)
             passed = False

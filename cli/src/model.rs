@@ -7,6 +7,12 @@ use deltafin_server::STAND_IN_NOTICE;
 
 use crate::{Result, size};
 
+#[derive(Clone)]
+struct Devices {
+    first: DeviceChoice,
+    further: Vec<usize>,
+}
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
 pub struct Location {
@@ -45,10 +51,10 @@ pub struct ModelArgs {
     /// The form of the weights outside the routed experts: bf16, as released, or int8, which is smaller, faster and not exact
     #[arg(long, default_value = "bf16")]
     spine: Spine,
-    /// Where to compute, which changes only speed: auto (an NVIDIA GPU if there is one), cpu, cuda or cuda:N
-    #[arg(long, default_value = "auto")]
-    device: DeviceChoice,
-    /// GPU memory for weights, state and buffers [default: nearly all that is free]
+    /// Where to compute, which changes only speed: auto (any NVIDIA GPUs that help), cpu, cuda, cuda:N or cuda:N,M
+    #[arg(long, default_value = "auto", value_parser = parse_devices)]
+    device: Devices,
+    /// Each GPU's memory for weights, state and buffers [default: nearly all that is free]
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     gpu_memory: Option<u64>,
     /// Compute threads [default: one per core]
@@ -100,7 +106,7 @@ impl ModelArgs {
             state_memory: self.state_memory,
             state_disk: self.state_disk,
             context: self.context,
-            device: self.device,
+            device: self.device.first,
             gpu_memory: self.gpu_memory,
             threads: self.threads,
             isa: self.isa.0,
@@ -112,12 +118,17 @@ impl ModelArgs {
             ..self.location.options()
         }
     }
-}
 
-pub fn open(options: &Options) -> Result<Engine> {
-    let engine = Engine::open(options)?;
-    announce(engine.served().stand_in);
-    Ok(engine)
+    pub fn further_cards(&self) -> &[usize] {
+        &self.device.further
+    }
+
+    /// `options` are these flags', with what the command adds.
+    pub fn open(&self, options: &Options) -> Result<Engine> {
+        let engine = Engine::open_with_cards(options, self.further_cards())?;
+        announce(engine.served().stand_in);
+        Ok(engine)
+    }
 }
 
 pub fn announce(stand_in: bool) {
@@ -129,4 +140,13 @@ pub fn announce(stand_in: bool) {
 fn parse_isa(name: &str) -> std::result::Result<IsaChoice, String> {
     let isa = (name != "auto").then(|| name.parse::<Isa>()).transpose();
     isa.map(IsaChoice).map_err(|error| error.to_string())
+}
+
+fn parse_devices(list: &str) -> std::result::Result<Devices, String> {
+    let Some((first, rest)) = list.split_once(',').filter(|_| list.starts_with("cuda:")) else {
+        return Ok(Devices { first: list.parse()?, further: Vec::new() });
+    };
+    let number =
+        |text: &str| text.trim().parse().map_err(|_| format!("{text:?} is not a card's number, as in cuda:0,1"));
+    Ok(Devices { first: first.parse()?, further: rest.split(',').map(number).collect::<std::result::Result<_, _>>()? })
 }

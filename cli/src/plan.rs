@@ -1,7 +1,8 @@
 //! `deltafin plan`: what a machine would make of a model.
 
 use deltafin_engine::{
-    CardSpeeds, Demands, DeviceChoice, Forecast, Options, Plan, Source, Speeds, Spine, Survey, budget, install_folder,
+    Card, CardSpeeds, Demands, DeviceChoice, Forecast, Options, Plan, Source, Speeds, Spine, Survey, budget,
+    install_folder,
 };
 use deltafin_storage::{Config, K3_REPO, Placement, Repo, Size, Usage, probe_folder};
 use serde_json::{Value, json};
@@ -15,6 +16,9 @@ use crate::model::ModelArgs;
 const LEAST_GAIN: f64 = 1.03;
 /// For a `--gpu-memory` on a machine without a GPU: a fast consumer card on PCIe 4.
 const ASSUMED_GPU: CardSpeeds = CardSpeeds { memory: 1e12, arithmetic: 6e13, upload: 25e9 };
+const ASSUMED: &str = "assumed";
+/// What a card of 24 GB has to spare.
+const ADVISED_CARD: u64 = 22 << 30;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,7 +31,7 @@ pub struct Args {
     /// The processor's peak F32 speed in GFLOP/s [default: measured]
     #[arg(long, value_name = "N", value_parser = parse_giga)]
     gflops: Option<f64>,
-    /// The length of the prompt whose time to the first token is predicted
+    /// The length of the prompt. Decoding is predicted for the tokens after it
     #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(1..))]
     prompt_tokens: u32,
     /// Print one JSON object
@@ -44,6 +48,19 @@ struct Case {
     budget: u64,
     speeds: Speeds,
     gpu_name: String,
+    /// The expert cache on the cards after the first.
+    further_cache: u64,
+    prompt_tokens: usize,
+}
+
+impl Case {
+    fn forecast(&self, options: &Options) -> Result<Forecast> {
+        let mut plan = Plan::new(&self.demands, self.budget, options)?;
+        if plan.card.is_some() {
+            plan.expert_cache.card += self.further_cache;
+        }
+        Ok(Forecast::new(&self.demands, &plan, self.speeds, self.prompt_tokens))
+    }
 }
 
 /// The model if it is here, and its config. Without `--model` it is K3, installed or not.
@@ -70,7 +87,7 @@ pub fn plan(args: &Args) -> Result<()> {
     let (gpu_name, card, gpu) = match (own, options.gpu_memory) {
         (Some((card, speeds)), asked) => (card.gpu.name, Some(asked.unwrap_or(card.budget)), Some(speeds)),
         (None, Some(bytes @ 1..)) if options.device == DeviceChoice::Auto => {
-            ("assumed".into(), Some(bytes), Some(ASSUMED_GPU))
+            (ASSUMED.into(), Some(bytes), Some(ASSUMED_GPU))
         }
         (None, _) => (String::new(), None, None),
     };
@@ -88,9 +105,22 @@ pub fn plan(args: &Args) -> Result<()> {
     let plan = Plan::new(&demands, budget, &options)?;
 
     let (drives, speeds) = measure(args, &options, &name, survey.as_ref(), &plan)?;
-    let case = Case { speeds: Speeds { gpu: demands.card.and(gpu), ..speeds }, demands, budget, gpu_name };
+    let cards = if gpu_name == ASSUMED || card.is_none() {
+        Vec::new()
+    } else {
+        Card::find_all(&options, args.model.further_cards())?
+    };
+    let helpers = Card::helpers(cards.get(1..).unwrap_or_default(), &demands, &plan, &options)?;
+    let case = Case {
+        speeds: Speeds { gpu: demands.card.and(gpu), ..speeds },
+        demands,
+        budget,
+        gpu_name,
+        further_cache: helpers.iter().map(|(_, room)| room).sum(),
+        prompt_tokens: args.prompt_tokens as usize,
+    };
 
-    let forecast = Forecast::new(&case.demands, &plan, case.speeds, args.prompt_tokens as usize);
+    let forecast = case.forecast(&options)?;
     let advice = advice(&case, &drives, &config, &options, forecast.tokens_per_second)?;
     if !args.json {
         return describe(args, &name, &case, &drives, &plan, forecast, &advice);
@@ -189,6 +219,19 @@ fn advice(case: &Case, drives: &[f64], config: &Config, options: &Options, now: 
             at(Speeds { memory: 2.0 * speeds.memory, arithmetic: 2.0 * speeds.arithmetic, ..speeds }),
         ),
     ];
+    let on = |card, gpu| {
+        let mut moved = at(Speeds { gpu, ..speeds });
+        moved.demands.card = card;
+        moved
+    };
+    changes.extend(match case.demands.card {
+        None => vec![("a GPU of 24 GB".into(), on(Some(ADVISED_CARD), Some(ASSUMED_GPU)))],
+        Some(bytes) => vec![
+            ("--device cpu".into(), on(None, None)),
+            (format!("a GPU with twice the memory ({})", Size(2 * bytes)), on(Some(2 * bytes), speeds.gpu)),
+            ("a second GPU like it".into(), Case { further_cache: case.further_cache + bytes * 7 / 8, ..case.clone() }),
+        ],
+    });
     if options.spine == Spine::Bf16 {
         let mut rounded = case.clone();
         rounded.demands.footprint =
@@ -196,9 +239,7 @@ fn advice(case: &Case, drives: &[f64], config: &Config, options: &Options, now: 
         changes.push(("--spine int8, which is not exact".into(), rounded));
     }
     let gain = |(change, case): (String, Case)| {
-        let plan = Plan::new(&case.demands, case.budget, options).ok()?;
-        Some((change, Forecast::new(&case.demands, &plan, case.speeds, 1).tokens_per_second / now))
-            .filter(|(_, gain)| *gain >= LEAST_GAIN)
+        Some((change, case.forecast(options).ok()?.tokens_per_second / now)).filter(|(_, gain)| *gain >= LEAST_GAIN)
     };
     let mut gains: Vec<_> = changes.into_iter().filter_map(gain).collect();
     gains.sort_by(|a, b| b.1.total_cmp(&a.1));

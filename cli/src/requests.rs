@@ -7,7 +7,8 @@ use deltafin_engine::{Engine, Options};
 use deltafin_server::Settings;
 use deltafin_text::Effort;
 
-use crate::{Result, model, size};
+use crate::model::ModelArgs;
+use crate::{Result, size};
 
 const MAX_PARALLEL: u64 = 1024;
 
@@ -37,11 +38,11 @@ pub struct RequestArgs {
 }
 
 impl RequestArgs {
-    pub fn open(&self, options: Options) -> Result<Engine> {
-        let mut engine = model::open(&Options {
+    pub fn open(&self, model: &ModelArgs) -> Result<Engine> {
+        let mut engine = model.open(&Options {
             response_memo_entries: self.response_memo_entries,
             response_memo_bytes: self.response_memo_bytes,
-            ..options
+            ..model.options()
         })?;
         if let Some(parallel) = self.parallel.and_then(NonZeroUsize::new) {
             engine.set_parallel(parallel);

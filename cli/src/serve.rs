@@ -56,7 +56,7 @@ pub fn serve(args: Args) -> Result<()> {
              model. Set --api-key or DELTAFIN_API_KEY."
         );
     }
-    let engine = args.requests.open(args.model.options())?;
+    let engine = args.requests.open(&args.model)?;
     let settings = Settings {
         max_request_bytes: usize::try_from(args.max_request_bytes).unwrap_or(usize::MAX),
         queue: args.queue,

@@ -8,10 +8,12 @@ use deltafin_kernels::cuda::{Cuda, Gpu, Shelf};
 use deltafin_storage::Size;
 
 use crate::source::model_root;
-use crate::{EngineError, Options, Result};
+use crate::{Demands, EngineError, Options, Plan, Result};
 
 /// Left free by default, for the allocator's gaps and for a desktop: this much, and a fiftieth.
 const MARGIN: u64 = 384 << 20;
+
+const MOST_CARDS: usize = 16;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum DeviceChoice {
@@ -30,7 +32,9 @@ impl FromStr for DeviceChoice {
             ("cpu", _) => Ok(Self::Cpu),
             ("cuda", _) => Ok(Self::Cuda(0)),
             (_, Some(Ok(number))) => Ok(Self::Cuda(number)),
-            _ => Err(format!("unknown device {name:?}: use auto, cpu, cuda or cuda:N")),
+            _ => {
+                Err(format!("unknown device {name:?}: use auto, cpu, cuda or cuda:N, or several cards as in cuda:0,1"))
+            }
         }
     }
 }
@@ -62,17 +66,77 @@ impl Card {
             Ok(gpu) => gpu,
             Err(cause) => return Self::do_without(options, cause).map(|()| None),
         };
-        let usable = gpu.free.saturating_sub(MARGIN + gpu.free / 50);
+        Ok(Some(Self::of(gpu, options, 1)))
+    }
+
+    /// One of `shares` equal parts of a GPU.
+    fn of(gpu: Gpu, options: &Options, shares: usize) -> Self {
+        let usable = gpu.free.saturating_sub(MARGIN + gpu.free / 50) / shares as u64;
         if options.gpu_memory > Some(usable) {
             tracing::warn!("--gpu-memory is more than the GPU can spare; using {}", Size(usable));
         }
-        Ok(Some(Self { budget: options.gpu_memory.unwrap_or(usable).min(usable), gpu }))
+        Self { budget: options.gpu_memory.unwrap_or(usable).min(usable), gpu }
+    }
+
+    /// The first card, and then those of these `further` numbers. With [`DeviceChoice::Auto`], all that there are.
+    pub fn find_all(options: &Options, further: &[usize]) -> Result<Vec<Self>> {
+        match options.device {
+            DeviceChoice::Cuda(first) if !further.is_empty() => {
+                let numbers = [&[first], further].concat();
+                if numbers.len() > MOST_CARDS {
+                    return Err(EngineError::Setup(format!("--device may name at most {MOST_CARDS} cards")));
+                }
+                let find = |&number: &usize| {
+                    let refuse = |cause| EngineError::Setup(format!("--device cuda can't be used: {cause}"));
+                    let shares = numbers.iter().filter(|&&other| other == number).count();
+                    Ok(Self::of(Gpu::find(number).map_err(refuse)?, options, shares))
+                };
+                numbers.iter().map(find).collect()
+            }
+            _ => {
+                let mut cards = Vec::from_iter(Self::find(options)?);
+                if options.device == DeviceChoice::Auto && !cards.is_empty() {
+                    let others = (1..MOST_CARDS).map_while(|number| Gpu::find(number).ok());
+                    cards.extend(others.map(|gpu| Self::of(gpu, options, 1)));
+                }
+                Ok(cards)
+            }
+        }
+    }
+
+    /// Of the cards after the first, those that are to be used, each with the bytes of experts that it keeps. One that
+    /// wasn't asked for by name is used only if it fits and the first can't hold all the experts.
+    pub fn helpers(further: &[Self], demands: &Demands, plan: &Plan, options: &Options) -> Result<Vec<(Self, u64)>> {
+        let is_named = options.device != DeviceChoice::Auto;
+        if plan.card.is_none() || !is_named && plan.expert_cache.card + demands.footprint.slot > plan.all_experts {
+            return Ok(Vec::new());
+        }
+        let working = crate::plan::helper_bytes(demands);
+        let mut helpers = Vec::new();
+        for card in further {
+            match card.budget.checked_sub(working) {
+                Some(_) if options.expert_cache.is_some() => helpers.push((card.clone(), 0)),
+                Some(room) => helpers.push((card.clone(), room.min(plan.all_experts))),
+                None if is_named => {
+                    let (name, needed, has) = (&card.gpu.name, Size(working), Size(card.budget));
+                    return Err(EngineError::Setup(format!("a further card needs {needed}, and {name} may use {has}")));
+                }
+                None => {}
+            }
+        }
+        Ok(helpers)
     }
 
     /// The compiled kernels are kept under the model root if `may_write`.
     pub fn open(&self, options: &Options, may_write: bool) -> Result<Cuda> {
+        self.open_with(&[], options, may_write)
+    }
+
+    pub(crate) fn open_with(&self, helpers: &[(Self, u64)], options: &Options, may_write: bool) -> Result<Cuda> {
         let folder = model_root(options).ok().map(|root| root.join("kernels"));
         let shelf = folder.as_deref().map(|folder| Shelf { folder, may_write });
-        Ok(Cuda::open(&self.gpu, shelf, self.budget, Cpu::new(options.isa, options.threads)?)?)
+        let mut cuda = Cuda::open(&self.gpu, shelf, self.budget, Cpu::new(options.isa, options.threads)?)?;
+        helpers.iter().try_for_each(|(card, _)| cuda.add_card(&card.gpu, shelf, card.budget))?;
+        Ok(cuda)
     }
 }

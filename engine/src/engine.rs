@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use deltafin_kernels::{ARITHMETIC_VERSION, Cpu, Device, Isa};
 use deltafin_kv::{Prefixes, Room};
-use deltafin_storage::{StorageError, Trace};
+use deltafin_storage::{Size, StorageError, Trace};
 use deltafin_text::Codec;
 use deltafin_verifier::{Model, ModelError};
 
@@ -45,27 +45,34 @@ pub struct Engine {
 impl Engine {
     /// Everything that can be wrong with the options or the files' layout is found before any weight is read.
     pub fn open(options: &Options) -> Result<Self> {
+        Self::open_with_cards(options, &[])
+    }
+
+    /// With the cards of these numbers beside the one that [`Options::device`] names. They run experts.
+    pub fn open_with_cards(options: &Options, further: &[usize]) -> Result<Self> {
         options.check()?;
         let source = Source::find(options)?;
-        let mut card = Card::find(options)?;
+        let mut cards = Card::find_all(options, further)?;
         let mut may_pack = true;
         loop {
-            match Self::load(source.clone(), card.as_ref(), options, may_pack) {
+            match Self::load(source.clone(), &cards, options, may_pack) {
                 Err(EngineError::Model(ModelError::Storage(error @ StorageError::Unpackable))) if may_pack => {
                     tracing::warn!("{error}; loading them again as they are");
                     may_pack = false;
                 }
                 Err(
                     EngineError::Device(cause) | EngineError::Model(ModelError::Storage(StorageError::Device(cause))),
-                ) if card.is_some() => {
-                    card = Card::do_without(options, cause).map(|()| None)?;
+                ) if !cards.is_empty() => {
+                    Card::do_without(options, cause)?;
+                    cards.truncate(usize::from(cards.len() > 1));
                 }
                 loaded => return loaded,
             }
         }
     }
 
-    fn load(source: Source, card: Option<&Card>, options: &Options, may_pack: bool) -> Result<Self> {
+    fn load(source: Source, cards: &[Card], options: &Options, may_pack: bool) -> Result<Self> {
+        let card = cards.first();
         let cpu = Cpu::new(options.isa, options.threads).map_err(|cause| EngineError::Setup(cause.to_string()))?;
         let mut survey = Survey::open(source, options)?;
         survey.demands.card = card.map(|card| card.budget);
@@ -80,8 +87,19 @@ impl Engine {
         let isa = cpu.isa();
         let name = source.served_name(&shape);
         let threads = format!("{} threads ({isa})", cpu.threads());
+        let helpers = Card::helpers(cards.get(1..).unwrap_or_default(), &demands, &plan, options)?;
         let (device, processors): (Arc<dyn Device>, _) = match card.filter(|_| plan.card.is_some()) {
-            Some(card) => (Arc::new(card.open(options, true)?), format!("{} and {threads}", card.gpu.name)),
+            Some(card) => {
+                let cuda = card.open_with(&helpers, options, true)?;
+                if plan.expert_cache.card + demands.footprint.slot <= plan.all_experts {
+                    cuda.rates()?;
+                }
+                let name = |(card, room): &(Card, u64)| format!(", {} for {} of experts", card.gpu.name, Size(*room));
+                (
+                    Arc::new(cuda),
+                    format!("{}{} and {threads}", card.gpu.name, String::from_iter(helpers.iter().map(name))),
+                )
+            }
             None => (Arc::new(cpu), threads),
         };
         tracing::info!("{} on {processors}; {plan}", name.escape_debug());
@@ -99,10 +117,20 @@ impl Engine {
         );
         let mut model = blueprint.load(device, &plan.trunk, plan.expert_cache)?;
         model.set_tile_rows(pools.tile_rows);
+        model.experts.use_further_cards(helpers.iter().map(|(_, room)| *room).collect());
+        if plan.card.is_some() {
+            model.experts.reserve()?;
+        }
         model.experts.trace = trace;
         model.experts.usage.is_recorded = !options.records_no_use;
         let slots = drafter_set.load(&model, plan.card.as_ref().is_some_and(|card| card.holds_drafters), &codec)?;
-        let drafting = Drafting::new(slots, plan.widest_draft, options.draft_width);
+        let mut drafting = Drafting::new(slots, plan.widest_draft, options.draft_width);
+        if let Some(root) =
+            model_root(options).ok().filter(|_| !options.records_no_use && options.draft_width.is_none())
+        {
+            drafting
+                .remember_in(&root, &format!("{identity:?} {:?} {}", card.map(|card| &card.gpu.name), demands.threads));
+        }
         model.set_taps(drafting.taps());
         let room = Room { memory: plan.state_memory, disk: state_folder(options) };
         let host: Arc<dyn Device> = Arc::new(Cpu::new(None, Some(1))?);
@@ -207,6 +235,7 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         self.model.experts.usage.save(true);
+        self.drafting.save(true);
     }
 }
 

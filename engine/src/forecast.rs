@@ -3,15 +3,26 @@
 use deltafin_kv::LayerShape;
 use serde::Serialize;
 
+use crate::loans::LEAST_ROWS_TO_READ_AHEAD;
 use crate::source::is_real_k3;
 use crate::{Demands, Plan};
 
-/// The shares of the ceilings that the kernels reach: of memory, and of arithmetic for one row and for many.
-const OF_MEMORY: f64 = 0.85;
-const OF_ARITHMETIC: [f64; 2] = [0.4, 0.6];
-/// The same for a GPU, and the seconds that its small kernels and the wait for the routes add to a layer.
-const OF_CARD: (f64, f64) = (0.7, 0.45);
-const CARD_LAYER_SECONDS: f64 = 4e-4;
+/// The shares of the processor's ceilings that its kernels reach: of memory for the trunk and for MXFP4, and of
+/// arithmetic for one row, for many and for attention.
+const OF_MEMORY: [f64; 2] = [0.85, 0.55];
+const OF_ARITHMETIC: [f64; 3] = [0.4, 0.6, 0.55];
+/// The same for a GPU: of its memory, and of its arithmetic for the trunk, the experts, and attention of one row and many.
+const OF_CARD_MEMORY: f64 = 0.7;
+const OF_CARD_ARITHMETIC: [f64; 4] = [0.42, 0.45, 0.26, 0.45];
+/// The share of the drives' speed that a prompt keeps up on a card, where the layers are over in a moment.
+const OF_DRIVES: f64 = 0.9;
+/// What a card's small kernels and the waits for the routes add to a layer; and a layer's last check and hand-over.
+const CARD_LAYER_SECONDS: f64 = 1.2e-3;
+const LAST_EXPERT_SECONDS: f64 = 1.5e-3;
+/// Of K3's size. Smaller layers have smaller kernels and experts.
+const K3_EXPERT_BYTES: f64 = 17.5e6;
+/// Of a prompt's attention, the share in which the drives read ahead, if the cache can lend the memory.
+const OF_ATTENTION_READ: f64 = 0.8;
 /// Times that a pass goes over the recurrent state.
 const STATE_SWEEPS: f64 = 4.0;
 /// Published for the real K3 under per-layer LRU: slots a layer, and the share of reads that they save.
@@ -66,65 +77,177 @@ fn along(curve: &[(f64, f64)], x: f64) -> f64 {
     y0 + (y1 - y0) * ((x - x0) / (x1 - x0)).min(1.0)
 }
 
-impl Forecast {
-    pub fn new(Demands { shape, footprint, .. }: &Demands, plan: &Plan, speeds: Speeds, prompt_tokens: usize) -> Self {
-        let (layers, count, per_row) = (
-            footprint.expert_layers as f64,
-            footprint.experts_per_layer.max(1) as f64,
-            footprint.experts_per_row as f64,
-        );
-        let cached =
-            if plan.all_experts > 0 { plan.expert_cache.total() as f64 / plan.all_experts as f64 } else { 1.0 };
-        let cache_hits = if is_real_k3(shape) { along(&K3_HITS, cached * count) } else { cached };
-        let state = STATE_SWEEPS * shape.layers.iter().copied().map(LayerShape::fixed_bytes).sum::<u64>() as f64;
+/// Some work, in bytes and operations.
+#[derive(Clone, Copy)]
+struct Work {
+    bytes: f64,
+    operations: f64,
+}
 
-        // The seconds and the bytes read.
-        let pass = |rows: f64, hits: f64| {
-            let distinct = if is_real_k3(shape) {
-                along(&K3_UNION, rows)
-            } else {
-                count * (1.0 - (1.0 - per_row / count).powf(rows))
-            };
-            let compute = |bytes: f64, weights: f64| {
-                let arithmetic = OF_ARITHMETIC[usize::from(rows > 1.0)] * speeds.arithmetic;
-                (bytes / (OF_MEMORY * speeds.memory)).max(2.0 * weights * rows / arithmetic)
-            };
-            let expert_bytes = layers * distinct * footprint.expert_bytes as f64;
-            let (off_card, weights) =
-                ((plan.trunk.resident + plan.trunk.streamed) as f64, footprint.trunk_weights as f64);
-            let expert_weights = layers * per_row * footprint.expert_weights as f64;
-            let (trunk, experts) = match speeds.gpu.filter(|_| plan.card.is_some()) {
-                None => (compute(off_card + state, weights), compute(expert_bytes, expert_weights)),
-                Some(gpu) => {
-                    let on_card = |bytes: f64, weights: f64| {
-                        (bytes / (OF_CARD.0 * gpu.memory)).max(2.0 * weights * rows / (OF_CARD.1 * gpu.arithmetic))
-                    };
-                    let far = weights * off_card / (off_card + plan.trunk.on_card as f64);
-                    let near = on_card(plan.trunk.on_card as f64 + state, weights - far)
-                        + shape.layers.len() as f64 * CARD_LAYER_SECONDS;
-                    let uploaded = 1.0 - hits * plan.expert_cache.card as f64 / plan.expert_cache.total().max(1) as f64;
-                    (
-                        near + compute(off_card, far).min(on_card(off_card, far).max(off_card / gpu.upload)),
-                        on_card(expert_bytes, expert_weights).max(uploaded * expert_bytes / gpu.upload),
-                    )
-                }
-            };
-            let (unread, streamed) = (expert_bytes * (1.0 - hits), plan.trunk.streamed as f64);
-            // A layer waits for its experts with only some of the trunk to get on with. The trunk is read ahead.
-            let beside = trunk * shape.weights_beside_reads as f64 / footprint.trunk_weights as f64;
-            let in_turn =
-                trunk - beside + (beside + experts).max(unread / speeds.experts + experts / distinct.max(1.0));
-            (in_turn.max(unread / speeds.experts + streamed / speeds.trunk), unread + streamed)
+impl Work {
+    fn times(self, share: f64) -> Self {
+        Self { bytes: share * self.bytes, operations: share * self.operations }
+    }
+
+    fn seconds(self, memory: f64, arithmetic: f64) -> f64 {
+        (self.bytes / memory).max(self.operations / arithmetic)
+    }
+}
+
+/// All that one pass has to do.
+struct Pass {
+    rows: f64,
+    trunk: Work,
+    /// The share of the trunk that is multiplied while the experts are read.
+    beside: f64,
+    attention: Work,
+    experts: Work,
+    /// Of the experts' bytes.
+    unread: f64,
+    cached_on_card: f64,
+    /// In all layers.
+    last_experts: f64,
+}
+
+impl Pass {
+    /// `context` is what a row sees on average.
+    fn new(demands: &Demands, plan: &Plan, rows: f64, context: f64, hits: f64) -> Self {
+        let Demands { shape, footprint, .. } = demands;
+        let layers = footprint.expert_layers as f64;
+        let count = footprint.experts_per_layer.max(1) as f64;
+        let per_row = footprint.experts_per_row as f64;
+        let evenly = count * (1.0 - (1.0 - per_row / count).powf(rows));
+        let distinct = if is_real_k3(shape) { along(&K3_UNION, rows) } else { evenly };
+        let total = |bytes: fn(LayerShape) -> u64| shape.layers.iter().copied().map(bytes).sum::<u64>() as f64;
+        let trunk = (plan.trunk.on_card + plan.trunk.resident + plan.trunk.streamed) as f64;
+        let expert_bytes = layers * distinct * footprint.expert_bytes as f64;
+        Self {
+            rows,
+            trunk: Work { bytes: trunk, operations: 2.0 * rows * footprint.trunk_weights as f64 },
+            beside: shape.weights_beside_reads as f64 / footprint.trunk_weights as f64,
+            attention: Work {
+                bytes: STATE_SWEEPS * total(LayerShape::fixed_bytes) + context * total(LayerShape::bytes_per_token),
+                operations: rows * context * demands.attention_operations as f64,
+            },
+            experts: Work {
+                bytes: expert_bytes,
+                operations: 2.0 * rows * layers * per_row * footprint.expert_weights as f64,
+            },
+            unread: expert_bytes * (1.0 - hits),
+            cached_on_card: expert_bytes * hits * plan.expert_cache.card as f64
+                / plan.expert_cache.total().max(1) as f64,
+            last_experts: layers * LAST_EXPERT_SECONDS * footprint.expert_bytes as f64 / K3_EXPERT_BYTES,
+        }
+    }
+
+    /// The seconds before the layers' routes are known, and those of the work that the reads can hide behind.
+    fn on_processor(&self, speeds: Speeds) -> (f64, f64) {
+        let arithmetic = OF_ARITHMETIC[usize::from(self.rows > 1.0)] * speeds.arithmetic;
+        let trunk = self.trunk.seconds(OF_MEMORY[0] * speeds.memory, arithmetic);
+        let attention = self.attention.seconds(OF_MEMORY[0] * speeds.memory, OF_ARITHMETIC[2] * speeds.arithmetic);
+        let experts = self.experts.seconds(OF_MEMORY[1] * speeds.memory, arithmetic);
+        let checks = self.unread / (OF_MEMORY[0] * speeds.memory);
+        (trunk * (1.0 - self.beside) + attention, trunk * self.beside + experts + checks)
+    }
+
+    /// The same. What isn't on the card is shared between the processor and the bus.
+    fn on_card(&self, demands: &Demands, plan: &Plan, speeds: Speeds, gpu: CardSpeeds) -> (f64, f64) {
+        let on_card = |work: Work, share: usize| {
+            work.seconds(OF_CARD_MEMORY * gpu.memory, OF_CARD_ARITHMETIC[share] * gpu.arithmetic)
         };
-        let (seconds, bytes) = pass(1.0, cache_hits);
-        let (chunks, rest) = (prompt_tokens / plan.chunk_rows, prompt_tokens % plan.chunk_rows);
-        let prompt = chunks as f64 * pass(plan.chunk_rows as f64, cached).0
-            + if rest > 0 { pass(rest as f64, cached).0 } else { 0.0 };
+        let size = (demands.footprint.expert_bytes as f64 / K3_EXPERT_BYTES).clamp(0.2, 1.0);
+        let launches = demands.shape.layers.len() as f64 * CARD_LAYER_SECONDS * size;
+        let attention = on_card(self.attention, if self.rows > 1.0 { 3 } else { 2 });
+        let before = on_card(self.trunk.times(1.0 - self.beside), 0) + attention + launches;
+        let beside = on_card(self.trunk.times(self.beside), 0) + on_card(self.experts, 1);
+
+        // The largest groups go on the card first, and those are attention's.
+        let far_trunk = (plan.trunk.resident + plan.trunk.streamed) as f64;
+        let far_before = (far_trunk - self.beside * self.trunk.bytes).max(0.0);
+        let far_beside = far_trunk - far_before + self.experts.bytes - self.cached_on_card;
+        if self.rows > 1.0 {
+            return (before.max(far_before / gpu.upload), beside.max(far_beside / gpu.upload));
+        }
+        let early = far_before.min(gpu.upload * self.unread / speeds.experts);
+        // The processor, the bus and the checksums all draw on the host's memory.
+        (before + (far_before - early) / speeds.memory, beside.max((far_beside + early + self.unread) / speeds.memory))
+    }
+
+    fn seconds(&self, demands: &Demands, plan: &Plan, speeds: Speeds) -> f64 {
+        let (before, beside) = match speeds.gpu.filter(|_| plan.card.is_some()) {
+            Some(gpu) => self.on_card(demands, plan, speeds, gpu),
+            None => self.on_processor(speeds),
+        };
+        let of_drives = if plan.card.is_some() && self.rows > 1.0 { OF_DRIVES } else { 1.0 };
+        let reading = self.unread / (of_drives * speeds.experts);
+        let room = (plan.expert_cache.memory / 2 * demands.footprint.expert_layers as u64) as f64;
+        let may_read_ahead = self.rows >= LEAST_ROWS_TO_READ_AHEAD as f64;
+        let ahead = if may_read_ahead { (OF_ATTENTION_READ * before).min(room / speeds.experts) } else { 0.0 };
+        let waiting = if self.unread > 0.0 { reading - ahead + self.last_experts } else { 0.0 };
+        // A streamed trunk is read ahead, but on the same drives.
+        (before + beside.max(waiting)).max(reading + plan.trunk.streamed as f64 / speeds.trunk)
+    }
+}
+
+impl Forecast {
+    /// Decoding is predicted for the tokens right after the prompt.
+    pub fn new(demands: &Demands, plan: &Plan, speeds: Speeds, prompt_tokens: usize) -> Self {
+        let share = plan.expert_cache.total() as f64 / plan.all_experts as f64;
+        let cached = if plan.all_experts > 0 { share.min(1.0) } else { 1.0 };
+        let slots = cached * demands.footprint.experts_per_layer as f64;
+        let cache_hits = if is_real_k3(&demands.shape) { along(&K3_HITS, slots) } else { cached };
+        let token = Pass::new(demands, plan, 1.0, prompt_tokens as f64, cache_hits);
+        let chunk = |first: usize| {
+            let rows = (prompt_tokens - first).min(plan.chunk_rows) as f64;
+            Pass::new(demands, plan, rows, first as f64 + rows / 2.0, cached).seconds(demands, plan, speeds)
+        };
         Self {
             cache_hits,
-            bytes_per_token: bytes as u64,
-            tokens_per_second: 1.0 / seconds,
-            seconds_to_first_token: prompt,
+            bytes_per_token: token.unread as u64 + plan.trunk.streamed,
+            tokens_per_second: 1.0 / token.seconds(demands, plan, speeds),
+            seconds_to_first_token: (0..prompt_tokens).step_by(plan.chunk_rows).map(chunk).sum(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Options;
+
+    const GIB: u64 = 1 << 30;
+
+    fn forecast(card: u64, host: u64, drives: f64, expert_cache: Option<u64>, prompt: usize) -> Forecast {
+        let options = Options { expert_cache, ..Options::default() };
+        let mut demands = Demands::imagine(&deltafin_verifier::k3_config().unwrap(), &options).unwrap();
+        demands.card = (card > 0).then_some(card * GIB);
+        let gpu = Some(CardSpeeds { memory: 3024e9, arithmetic: 66.9e12, upload: 44e9 });
+        let speeds = Speeds { memory: 65e9, arithmetic: 1630e9, experts: drives * 1e9, trunk: drives * 1e9, gpu };
+        Forecast::new(&demands, &Plan::new(&demands, host * GIB, &options).unwrap(), speeds, prompt)
+    }
+
+    /// The figures are those of docs/performance.md, to which the shares above were fitted.
+    #[test]
+    fn it_is_within_15_percent_of_what_the_rigs_measured() {
+        let ratios = [
+            forecast(76, 74, 36.0, None, 512).tokens_per_second / 1.12,
+            forecast(76, 74, 36.0, None, 512).seconds_to_first_token / 34.1,
+            forecast(76, 74, 36.0, None, 6769).seconds_to_first_token / 62.4,
+            forecast(76, 74, 36.0, Some(0), 1).tokens_per_second / 0.83,
+            forecast(22, 88, 21.0, None, 512).tokens_per_second / 0.53,
+            forecast(22, 88, 21.0, None, 512).seconds_to_first_token / 53.8,
+            forecast(22, 88, 21.0, None, 6769).seconds_to_first_token / 71.8,
+            forecast(0, 98, 28.0, None, 1).tokens_per_second / 0.37,
+        ];
+        assert!(ratios.iter().all(|ratio| (0.85..=1.15).contains(ratio)), "{ratios:.2?}");
+    }
+
+    #[test]
+    fn a_long_context_costs_more_a_token_and_a_large_card_beats_none() {
+        let [short, long] = [512, 65_000].map(|prompt| forecast(0, 128, 28.0, None, prompt));
+        assert!(long.tokens_per_second < 0.95 * short.tokens_per_second);
+        assert!(long.seconds_to_first_token / 65_000.0 > 1.1 * short.seconds_to_first_token / 512.0);
+        let [without, with] = [0, 94].map(|card| forecast(card, 256, 28.0, None, 512).tokens_per_second);
+        assert!(with > 1.5 * without);
     }
 }

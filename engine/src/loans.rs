@@ -12,6 +12,13 @@ const CACHE_STEPS: u64 = 64;
 /// After the trunk could not be read back.
 const RETRY_AFTER: Duration = Duration::from_secs(60);
 
+/// About what the drives can read while a row of a prompt goes through a layer's attention.
+const READ_AHEAD_A_ROW: u64 = 4 << 20;
+/// Likewise what the bus can carry during its shared experts, and the most for all rows.
+const UPLOAD_AHEAD: (u64, u64) = (640 << 10, 4 << 30);
+/// Fewer are not worth the cached experts that these cost.
+pub const LEAST_ROWS_TO_READ_AHEAD: usize = 128;
+
 #[derive(Default)]
 pub struct Loans {
     /// From the cache on the card and in memory.
@@ -30,6 +37,12 @@ fn from_cache(pool: Pool, need: u64, lent: u64) -> u64 {
 impl Loans {
     pub fn cover(&mut self, usage: Usage, gives_back: bool, pools: &Pools, footprint: &Footprint, model: &mut Model) {
         let [on_card, on_host] = pools.need(usage);
+        let rows = Some(usage.rows + usage.offloaded_rows).filter(|&rows| rows >= LEAST_ROWS_TO_READ_AHEAD);
+        let rows = rows.unwrap_or(0) as u64;
+        let streams_experts = footprint.experts() > pools.card.map_or(0, |card| card.cache) + footprint.slot;
+        let uploads =
+            (rows * UPLOAD_AHEAD.0).min(UPLOAD_AHEAD.1).min(footprint.experts_per_layer as u64 * footprint.slot);
+        let on_card = on_card + if streams_experts { uploads } else { 0 };
         let card = pools.card.unwrap_or_default();
         let cache = [from_cache(card, on_card, self.cache[0]), from_cache(pools.host, on_host, self.cache[1])];
         let cache = if gives_back { cache } else { [0, 1].map(|side| cache[side].max(self.cache[side])) };
@@ -37,6 +50,7 @@ impl Loans {
             self.cache = cache;
             model.experts.resize(CacheRoom { card: card.cache - cache[0], memory: pools.host.cache - cache[1] });
         }
+        model.experts.set_read_ahead(rows * READ_AHEAD_A_ROW);
 
         // Each change restarts the ring, and giving back is a read, so both are done in large steps.
         let need = on_host.saturating_sub(pools.host.own + pools.host.cache).min(pools.trunk.lendable);

@@ -1,6 +1,7 @@
 //! All that can be known of a model before any weight is read.
 
 use deltafin_drafters::Needs;
+use deltafin_kernels::Cpu;
 use deltafin_storage::{Config, Footprint, Store};
 use deltafin_verifier::{Blueprint, RowBytes, Shape};
 
@@ -17,6 +18,8 @@ pub struct Demands {
     pub shape: Shape,
     pub footprint: Footprint,
     pub(crate) row_bytes: RowBytes,
+    /// Between one row and one token of its context.
+    pub(crate) attention_operations: u64,
     pub(crate) drafters: Needs,
     pub(crate) threads: usize,
     /// The memory of the GPU that it is to run on.
@@ -51,6 +54,7 @@ impl Demands {
             shape: blueprint.shape(),
             footprint: blueprint.weights.footprint.clone(),
             row_bytes: blueprint.row_bytes(),
+            attention_operations: blueprint.attention_operations(),
             drafters: Needs::default(),
             threads: deltafin_kernels::threads(options.threads),
             card: None,
@@ -99,7 +103,7 @@ impl Survey {
             None => isa == Isa::Avx512 || self.demands.threads >= THREADS_THAT_OUTRUN_MEMORY,
         };
         if may_pack && isa != Isa::Scalar && (wins || is_short) {
-            self.blueprint.weights.pack();
+            self.blueprint.weights.pack_as_sampled(&Cpu::new(None, Some(1))?);
             self.demands.footprint = self.blueprint.weights.footprint.clone();
         }
         let (plan, pools) = Plan::with_pools(&self.demands, budget, options)?;

@@ -1,10 +1,11 @@
 //! The GPU's products against its ceilings. `cargo bench -p deltafin-kernels --bench cuda` fails if a target is missed.
 
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Instant;
 
 use deltafin_kernels::cuda::{Cuda, Gpu};
-use deltafin_kernels::{Activation, Cpu, Device, ExpertRows, Format, Matrix, Mlp};
+use deltafin_kernels::{Activation, Attention, Cpu, Device, ExpertRows, Format, Matrix, Mlp, PAGE_ROWS};
 
 /// K3's commonest projection.
 const ROWS: usize = 12_288;
@@ -21,13 +22,17 @@ fn matrix(format: Format, rows: usize, cols: usize) -> Matrix {
     Matrix::new(format, rows, cols, values.into(), vec![60; rows * format.scale_bytes(cols)].into())
 }
 
-/// The median seconds of one call, of several that are queued together.
 fn seconds(cuda: &Cuda, work: impl Fn(usize)) -> f64 {
+    seconds_of(cuda, 2 * COPIES, work)
+}
+
+/// The median seconds of one call, of several that are queued together.
+fn seconds_of(cuda: &Cuda, calls: usize, work: impl Fn(usize)) -> f64 {
     let time = |_| {
         let start = Instant::now();
-        (0..2 * COPIES).for_each(|call| work(call % COPIES));
+        (0..calls).for_each(|call| work(call % COPIES));
         cuda.finish().expect("a working card");
-        start.elapsed().as_secs_f64() / (2 * COPIES) as f64
+        start.elapsed().as_secs_f64() / calls as f64
     };
     let mut times = Vec::from_iter((0..9).map(time));
     times.sort_by(f64::total_cmp);
@@ -101,6 +106,17 @@ fn main() -> ExitCode {
     let time = seconds(&cuda, |layer| {
         cuda.experts(&layers[layer], activation, &x, &mut cuda.zeros(16, 3584).expect("room")).expect("experts")
     });
-    report("a layer's 16 experts", time, 48 * inward.bytes(), 0, 0.5);
+    report("a layer's 16 experts", time, 48 * inward.bytes(), 0, 0.6);
+
+    // K3's 96 heads over its cache, whose rows are 576 wide with values in the first 512.
+    let pages = Vec::from_iter((0..256).map(|_| Arc::new(inputs(PAGE_ROWS, 576))));
+    for (rows, len) in [1, 8, 512].into_iter().flat_map(|rows| [4096, 32_768, 65_536].map(|len| (rows, len))) {
+        let queries = inputs(rows, 96 * 576);
+        let attention = Attention { pages: &pages, len, key: 0..576, value: 0..512, scale: 0.07, causal: true };
+        let calls = if rows > 8 { 1 } else { 2 * COPIES };
+        let time = seconds_of(&cuda, calls, |_| drop(cuda.attend(&queries, &attention).expect("attention")));
+        let operations = 2 * rows * 96 * (len - rows / 2) * (576 + 512);
+        report(&format!("attention, {rows} x {len}"), time, 4 * 576 * len as u64, operations, 0.0);
+    }
     if met { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -31,6 +31,17 @@ pub trait Device: Send + Sync {
         Ok(matrix)
     }
 
+    /// Moves a matrix of an expert to one of the device's cards, counted from zero.
+    fn settle_expert(&self, matrix: &Matrix, _card: usize) -> Result<Matrix> {
+        self.settle(matrix.clone(), true)
+    }
+
+    /// A hint: these weights are needed soon, and the bus has `seconds` to spare for the first of them. It replaces the
+    /// last hint.
+    fn prefetch(&self, _weights: &[&Matrix], _seconds: f64) -> Result<()> {
+        Ok(())
+    }
+
     /// For memory that weights are read into again and again.
     fn pin(&self, _memory: Arc<MmapRaw>) -> Option<Pin> {
         None
@@ -95,12 +106,12 @@ pub trait Device: Send + Sync {
         self.upload(&Vec::from_iter(rows.iter().map(row)).concat(), x.width())
     }
 
-    /// `total[rows[i]] += factors[i] · x[first + i]`. The rows rise.
-    fn scatter_add(&self, total: &mut Buffer, x: &Buffer, first: usize, rows: &[u32], factors: &[f32]) -> Result<()> {
+    /// `total[rows[i]] += factors[i] · x[i]`, for each `i` in turn.
+    fn scatter_add(&self, total: &mut Buffer, x: &Buffer, rows: &[u32], factors: &[f32]) -> Result<()> {
         let width = x.width();
         let mut sums = self.download(total)?;
         let terms = self.download(x)?;
-        for ((&row, &factor), term) in rows.iter().zip(factors).zip(terms.chunks(width).skip(first)) {
+        for ((&row, &factor), term) in rows.iter().zip(factors).zip(terms.chunks(width)) {
             crate::math::add_scaled(&mut sums[row as usize * width..][..width], term, factor);
         }
         self.upload(&sums, width).map(|sums| *total = sums)

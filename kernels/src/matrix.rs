@@ -93,6 +93,11 @@ impl Matrix {
         self.on_card.is_some()
     }
 
+    /// Which of the device's cards has it.
+    pub fn card(&self) -> Option<usize> {
+        self.on_card.as_ref().map(|(memory, _)| memory.card_number())
+    }
+
     /// In the host's memory.
     pub fn bytes(&self) -> u64 {
         (self.values.len() + self.scales.len()) as u64

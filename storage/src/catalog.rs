@@ -62,6 +62,10 @@ pub fn any_copy(drive: usize) -> Copies {
     3 << (2 * drive)
 }
 
+pub fn is_loose(copy: Copies) -> bool {
+    copy.trailing_zeros() % 2 == 1
+}
+
 pub fn each_copy(copies: Copies) -> impl Iterator<Item = Copies> + Clone {
     (0..Copies::BITS).map(|bit| 1 << bit).filter(move |copy| copies & copy != 0)
 }

@@ -6,8 +6,8 @@ use deltafin_kernels::{Device, Format};
 
 use crate::catalog::{ExpertLayer, Kind, LooseFiles, Piece, Span, Stored};
 use crate::checkpoint::Checkpoint;
-use crate::read::{Readers, slab_len};
-use crate::trunk::{Member, ROW_CACHE_BYTES, int8};
+use crate::read::{Access, Readers, slab_len};
+use crate::trunk::{self, Member, ROW_CACHE_BYTES, int8};
 use crate::{CacheRoom, Catalog, Experts, Footprint, Residency, Result, StorageError, Store, Trunk, experts};
 
 /// Fifty times K3's.
@@ -105,7 +105,7 @@ impl Manifest {
             piece: self.pieces.len(),
             stored: Stored { format, rows, cols, at: 0 },
             may_round,
-            packs: false,
+            packing: None,
             original: None,
         };
         self.pieces.push(self.loose_files.piece(name.into(), kind(span.len, format.bytes(cols) as u64), [span].into()));
@@ -301,11 +301,23 @@ impl Weights {
     /// Has the trunk's projections packed as they are loaded, if it is too large for the processor's caches. Should they
     /// then take more than the footprint says, loading fails with [`StorageError::Unpackable`].
     pub fn pack(&mut self) {
-        let is_large = self.footprint.trunk() > LEAST_PACKED_TRUNK;
-        for (group, (stored, staying)) in
-            self.groups.iter_mut().zip(self.footprint.groups.iter().zip(&mut self.footprint.staying))
-        {
-            group.iter_mut().for_each(|member| member.packs = is_large && member.may_pack());
+        self.pack_with(|_| Some(trunk::USUAL_SAVING));
+    }
+
+    /// The same, but a sample of each tensor decides whether it is packed, and what room it needs.
+    pub fn pack_as_sampled(&mut self, device: &dyn Device) {
+        let Some(catalog) = self.catalog.clone() else { return self.pack() };
+        let access = Access::default();
+        self.pack_with(|member| trunk::sample_saving(device, &catalog, &access, member));
+    }
+
+    fn pack_with(&mut self, saving: impl Fn(&Member) -> Option<f64>) {
+        if self.footprint.trunk() <= LEAST_PACKED_TRUNK {
+            return;
+        }
+        let Footprint { groups: stored, staying, .. } = &mut self.footprint;
+        for (group, (stored, staying)) in self.groups.iter_mut().zip(stored.iter().zip(staying)) {
+            group.iter_mut().filter(|member| member.may_pack()).for_each(|member| member.packing = saving(member));
             *staying = stored - group.iter().map(Member::expected_saving).sum::<u64>();
         }
     }
@@ -315,7 +327,13 @@ impl Weights {
         let readers = Arc::new(Readers::start(self.catalog()?.clone())?);
         int8::make_missing(&readers, &self.groups)?;
         Ok((
-            Trunk::load(&**device, readers.clone(), self.groups, residency)?,
+            Trunk::load(
+                device,
+                readers.clone(),
+                self.groups,
+                residency,
+                self.footprint.in_flight.saturating_add(cache.memory),
+            )?,
             Experts::new(device, readers, self.footprint.slot, cache),
         ))
     }

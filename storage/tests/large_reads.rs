@@ -98,3 +98,37 @@ fn a_large_trunk_is_packed_within_its_footprint_or_not_loaded() {
         }
     }
 }
+
+#[test]
+fn each_tensor_is_packed_as_far_as_it_lends_itself_within_the_footprint() {
+    const ROWS: usize = 3000;
+    const COLS: usize = 8192;
+    let (model, mut random) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(11));
+    let bytes = 2 * ROWS * COLS;
+    // One weight in so many is too small for its row's codes.
+    let tensors = [("even", usize::MAX), ("some", 640), ("wild", 20)];
+    let mut header = serde_json::Map::new();
+    let mut data = Vec::new();
+    for (name, rarity) in tensors {
+        let offsets = [data.len(), data.len() + bytes];
+        header.insert(name.into(), json!({"dtype": "BF16", "shape": [ROWS, COLS], "data_offsets": offsets}));
+        let weight = |_| [random.u8(..), if random.usize(..rarity) == 0 { 0x10 } else { random.u8(0x38..0x3c) }];
+        data.extend(Vec::from_iter((0..100 * COLS).flat_map(weight)).repeat(ROWS / 100));
+    }
+    let header = serde_json::to_string(&header).unwrap();
+    let file = [&(header.len() as u64).to_le_bytes()[..], header.as_bytes(), &data].concat();
+    fs::write(model.path().join("model.safetensors"), file).unwrap();
+    fs::write(model.path().join("config.json"), "{}").unwrap();
+
+    let mut manifest = Manifest::open(&Store::alone(model.path()).unwrap()).unwrap();
+    let declared = tensors.map(|(name, _)| manifest.projection(name, ROWS, COLS).unwrap());
+    let mut weights = manifest.complete(|_| true, false).unwrap();
+    let cpu = Cpu::new(None, None).unwrap();
+    weights.pack_as_sampled(&cpu);
+    let residency = Residency::whole(&weights.footprint, false);
+    let (trunk, _) = weights.load(&(Arc::new(cpu) as _), &residency, CacheRoom::default()).unwrap();
+    let sizes = declared.map(|weight| trunk.lease(weight).unwrap().bytes());
+    assert_eq!(sizes.map(|size| 100 * size / bytes as u64), [75, 77, 100]);
+    let all: u64 = sizes.iter().sum();
+    assert!((all..all + all / 100).contains(&residency.resident));
+}

@@ -1,6 +1,7 @@
 //! What a model's own code provides. It owns no loop: it sees one [`Stack`] of rows at one layer.
 
 use deltafin_kernels::{Activation, Buffer, Routes};
+use deltafin_storage::Weight;
 
 use crate::stack::Stack;
 use crate::{Ops, Result, Shape};
@@ -48,6 +49,12 @@ pub trait Architecture: Send {
     fn shape(&self) -> Shape;
 
     fn row_bytes(&self) -> RowBytes;
+
+    /// Of all layers, between one row and one token of its context.
+    fn attention_operations(&self) -> u64;
+
+    /// The projections between a layer's routes and the next layer's that are worth uploading early, the best first.
+    fn upcoming_weights(&self, layer: usize) -> Vec<Weight>;
 
     fn embed(&self, ops: Ops, tokens: &[u32]) -> Result<Buffer>;
 

@@ -13,10 +13,10 @@ use deltafin_storage::{Experts, Fetch};
 use crate::architecture::{Architecture, Attended, Dense};
 use crate::clock::{Clock, Stage};
 use crate::routed::Routed;
-use crate::stack::{Span, Stack, stacked};
+use crate::stack::{Guessing, Span, Stack, stacked};
 use crate::{Ops, Result};
 
-/// The most rows for which the next experts are guessed.
+/// The most rows whose experts are guessed one by one.
 const MOST_GUESSED_ROWS: usize = 16;
 
 pub struct LayerStep<'a> {
@@ -74,6 +74,7 @@ impl LayerStep<'_> {
 
         let expert_layer = self.architecture.experts(self.layer).zip(routes);
         let fetch = expert_layer.as_ref().map(|(layer, routes)| experts.fetch(layer.index, routes)).transpose()?;
+        fetch.iter().try_for_each(|fetch| self.prefetch(fetch))?;
         clock.lap(Stage::Routing, self.ops.trunk);
         let (waiting, expert_inputs) = self.dense(&layouts, attended)?;
         clock.lap(Stage::Dense, self.ops.trunk);
@@ -97,6 +98,14 @@ impl LayerStep<'_> {
         }
         segments.iter_mut().for_each(|(segment, _)| segment.layer += 1);
         Ok(())
+    }
+
+    /// While the drives read, the bus can carry what is in memory. The trunk comes first, since the processor can work
+    /// on the experts meanwhile but not on what follows them.
+    fn prefetch(&self, fetch: &Fetch) -> Result<()> {
+        let upcoming = self.architecture.upcoming_weights(self.layer);
+        let trunk = upcoming.into_iter().filter_map(|weight| self.ops.trunk.resident(weight));
+        Ok(self.ops.device.prefetch(&Vec::from_iter(trunk.chain(fetch.hits())), fetch.seconds_left())?)
     }
 
     fn embed(&self, segment: &mut Segment) -> Result<()> {
@@ -140,8 +149,9 @@ impl LayerStep<'_> {
     ) -> Result<(Vec<AfterAttention>, Option<Routes>)> {
         let Self { ops, layer, .. } = *self;
         let rows: usize = layouts.iter().map(|layout| layout.rows).sum();
-        let may_guess = rows <= MOST_GUESSED_ROWS.min(self.tile_rows)
-            && segments.iter().all(|(segment, _)| segment.is_verify_block());
+        let are_decoding = segments.iter().all(|(segment, _)| segment.is_verify_block());
+        let are_few = are_decoding && rows <= MOST_GUESSED_ROWS.min(self.tile_rows);
+        let mut next_guessing = if are_few { Guessing::ByRow } else { Guessing::Union };
         let (tiles, mut states): (Vec<_>, Vec<_>) = segments
             .iter_mut()
             .map(|(Segment { tiles, extension, .. }, sequence)| (&*tiles, (extension, &mut **sequence)))
@@ -153,7 +163,8 @@ impl LayerStep<'_> {
             let tiles = Vec::from_iter(spans.iter().map(|span| &tiles[span.segment][span.tile]));
             let streams = (0..tiles[0].streams.len()).map(|index| stream(ops.device, &tiles, index));
             let streams = streams.collect::<Result<Vec<_>>>()?;
-            let mut stack = Stack { ops, layer, experts, clock, may_guess, spans, states: &mut states };
+            let guessing = std::mem::replace(&mut next_guessing, Guessing::None);
+            let mut stack = Stack { ops, layer, experts, clock, guessing, spans, states: &mut states };
             let Attended { running, x, routes } =
                 self.architecture.attention(&mut stack, &Vec::from_iter(streams.iter().map(|stream| &**stream)))?;
             attended.push(AfterAttention {

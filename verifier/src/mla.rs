@@ -45,6 +45,12 @@ impl Mla {
         })
     }
 
+    /// The expansion first, as only a card that does the attention can use it.
+    pub(crate) fn projections(&self) -> Vec<Weight> {
+        let all = [self.expansion, self.latent_down, self.query_down, self.query_up, self.output];
+        all.into_iter().chain(self.gate).collect()
+    }
+
     /// What attention will see of `x: [rows, hidden]`, as `[rows, latent_rank + shared]`.
     pub fn cache_rows(&self, ops: Ops, x: &Buffer, angles: Option<&Buffer>) -> Result<Buffer> {
         self.rows_of(ops, &ops.linear(self.latent_down, x)?, angles)

@@ -69,6 +69,11 @@ impl Blueprint {
         self.architecture.row_bytes()
     }
 
+    /// The operations of all layers' attention between one row and one token of its context.
+    pub fn attention_operations(&self) -> u64 {
+        self.architecture.attention_operations()
+    }
+
     pub fn load(self, device: Arc<dyn Device>, residency: &Residency, cache: CacheRoom) -> Result<Model> {
         let (trunk, experts) = self.weights.load(&device, residency, cache)?;
         Ok(Model {
@@ -128,7 +133,7 @@ impl Model {
 
     /// Moves parts of the trunk between memory and the drives.
     pub fn rearrange_trunk(&mut self, residency: &Residency) -> Result<()> {
-        Ok(self.trunk.rearrange(&*self.device, residency)?)
+        Ok(self.trunk.rearrange(&self.device, residency)?)
     }
 
     fn ops(&self) -> Ops<'_> {

@@ -86,10 +86,6 @@ impl<'a> Routed<'a> {
         }
         let mut results = device.zeros(rows.len(), x.width())?;
         device.experts(&experts, self.activation, &device.gather(x, &rows)?, &mut results)?;
-        for expert in experts {
-            let own = expert.choices[0]..expert.choices[0] + expert.choices.len();
-            device.scatter_add(totals, &results, own.start, &rows[own.clone()], &weights[own])?;
-        }
-        Ok(())
+        Ok(device.scatter_add(totals, &results, &rows, &weights)?)
     }
 }

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use deltafin_kernels::{Attention, Buffer, Device, Kda, KdaInputs};
+use deltafin_kernels::{Attention, Buffer, Device, Kda, KdaInputs, Routes};
 use deltafin_kv::{Extension, Sequence};
 use deltafin_storage::Experts;
 
@@ -19,13 +19,22 @@ pub struct Span {
     pub rows: Range<usize>,
 }
 
+/// What is made of a router that is run before attention.
+#[derive(Clone, Copy)]
+pub enum Guessing {
+    None,
+    /// Each row's surest experts are read.
+    ByRow,
+    /// Those are read that several rows would take.
+    Union,
+}
+
 pub struct Stack<'a, 'b> {
     pub ops: Ops<'a>,
     pub layer: usize,
     pub experts: &'a mut Experts,
     pub clock: &'a mut Clock,
-    /// A prompt needs nearly every expert anyway, and a wide block's guesses would be mostly wrong.
-    pub may_guess: bool,
+    pub guessing: Guessing,
     pub spans: &'a [Span],
     /// By segment.
     pub states: &'a mut [(&'b mut Extension, &'b mut Sequence)],
@@ -42,7 +51,19 @@ impl Stack<'_, '_> {
     }
 
     pub fn wants_a_guess(&mut self, experts: usize) -> bool {
-        self.may_guess && self.experts.wants_a_guess(experts)
+        match self.guessing {
+            Guessing::None => false,
+            Guessing::ByRow => self.experts.wants_a_guess(experts),
+            Guessing::Union => self.experts.reads_ahead(),
+        }
+    }
+
+    pub fn guess(&mut self, experts: usize, routes: &Routes) {
+        match self.guessing {
+            Guessing::None => {}
+            Guessing::ByRow => self.experts.guess(experts, routes),
+            Guessing::Union => self.experts.guess_union(experts, routes),
+        }
     }
 
     /// Each tile's positions in its own sequence.

@@ -77,7 +77,7 @@ pub fn batch(args: &Args) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
 
-    let engine = args.requests.open(args.model.options())?;
+    let engine = args.requests.open(&args.model)?;
     let parallel = engine.parallel();
     let interrupted = signals::stop_flag()?;
     let model = Batch::start(engine, args.requests.settings())?;

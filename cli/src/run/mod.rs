@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering;
 
 use deltafin_engine::{Options, Request};
 
-use crate::model::{self, ModelArgs};
+use crate::model::ModelArgs;
 use crate::{Result, console, signals};
 use printer::Printer;
 use prompt::PromptArgs;
@@ -42,7 +42,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<ExitCode> {
     // Read first: a mistyped path should not cost a model's loading time.
     let input = args.prompt.read()?;
-    let mut engine = model::open(&Options { router_trace: args.router_trace.clone(), ..args.model.options() })?;
+    let mut engine = args.model.open(&Options { router_trace: args.router_trace.clone(), ..args.model.options() })?;
     let served = engine.served();
     let prompt = input.encode(&served)?;
     let prompt_ids = prompt.ids.clone();

@@ -2,13 +2,15 @@
 
 mod slot;
 
+use std::path::Path;
+
 use deltafin_drafters::Ask;
 use deltafin_kv::{Sequence, Tile};
 use deltafin_text::Grammar;
 use deltafin_verifier::Model;
 
 use crate::output::Output;
-use crate::policy::{Choice, Effort, Policy, RequestState};
+use crate::policy::{Choice, Effort, Policy, PolicyFile, RequestState};
 use crate::stats::PREDICTION;
 use crate::{DrafterStats, Request};
 use slot::Fork;
@@ -19,6 +21,7 @@ pub struct Drafting {
     /// The cheapest first.
     slots: Vec<Slot>,
     pub policy: Policy,
+    file: Option<PolicyFile>,
     pub widest: usize,
 }
 
@@ -46,7 +49,19 @@ pub struct Room {
 
 impl Drafting {
     pub fn new(slots: Vec<Slot>, widest: usize, fixed_width: Option<usize>) -> Self {
-        Self { policy: Policy::new(slots.len(), fixed_width), slots, widest: fixed_width.unwrap_or(widest) }
+        Self { policy: Policy::new(slots.len(), fixed_width), file: None, slots, widest: fixed_width.unwrap_or(widest) }
+    }
+
+    /// Takes up what earlier runs learned with these drafters and this `setup`, and adds to it.
+    pub fn remember_in(&mut self, root: &Path, setup: &str) {
+        let drafters = Vec::from_iter(self.slots.iter().map(|slot| (&slot.name, slot.rows_owner())));
+        let file = PolicyFile::new(root, blake3::hash(format!("{setup} {drafters:?}").as_bytes()));
+        file.load_into(&mut self.policy);
+        self.file = Some(file).filter(|_| !self.slots.is_empty());
+    }
+
+    pub fn save(&mut self, is_last: bool) {
+        self.file.iter_mut().for_each(|file| file.save(&self.policy, is_last));
     }
 
     /// The layers whose running sums every pass must hand out.

@@ -31,6 +31,12 @@ pub(super) struct ForRequests {
     pub set_aside: u64,
 }
 
+/// What a further card needs besides its experts: the operations' own, and the rows of a tile's choices.
+pub fn helper_bytes(Demands { footprint, row_bytes, .. }: &Demands) -> u64 {
+    let choices = (super::MOST_TILE_ROWS * footprint.experts_per_row) as u64;
+    SLACK + cuda::scratch_bytes(footprint.experts(), 16 * footprint.slot) + choices * row_bytes.routed
+}
+
 impl CardPlan {
     pub(super) fn new(demands: &Demands, budget: u64, host: u64, options: &Options) -> Result<(Self, ForRequests)> {
         let Demands { footprint, drafters, .. } = demands;

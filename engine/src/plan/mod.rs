@@ -10,6 +10,7 @@ use deltafin_storage::{CacheRoom, Residency, Size};
 
 use crate::{Demands, EngineError, Options, Result};
 pub use card::CardPlan;
+pub(crate) use card::helper_bytes;
 pub(crate) use pools::{Pool, Pools, Usage, largest};
 use pools::{Sizes, TrunkRoom};
 pub(crate) use working::CHUNK_ROWS;

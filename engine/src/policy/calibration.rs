@@ -1,5 +1,7 @@
 //! From a drafter's own confidence to how often such drafts have been right.
 
+use serde::{Deserialize, Serialize};
+
 /// Bins are equal steps of the log-odds, since 0.98 and 0.995 call for very different widths.
 const BINS: usize = 14;
 const BINS_PER_LOG_ODDS: f32 = 1.5;
@@ -8,14 +10,14 @@ const SUREST: f32 = 0.998;
 /// What is left of a bin's evidence after each further outcome.
 const DECAY: f32 = 0.997;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct Bin {
     trials: f32,
     /// Right drafts, less those that the drafter expected.
     excess: f32,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Calibration([Bin; BINS]);
 
 fn place(raw: f32) -> (usize, f32) {

@@ -5,6 +5,8 @@
 
 use std::f64::consts::LN_2;
 
+use serde::{Deserialize, Serialize};
+
 const OCTAVES: usize = 11;
 pub const MOST_ROWS: usize = 1 << OCTAVES;
 /// The level, then the slopes.
@@ -24,6 +26,7 @@ const SLOPE_DOUBT: f64 = 0.3;
 const LIKENESS: f64 = 0.85;
 const MEMORY: f64 = 2000.0;
 
+#[derive(Serialize, Deserialize)]
 pub struct Costs {
     mean: [f64; TERMS],
     covariance: [[f64; TERMS]; TERMS],
@@ -86,6 +89,11 @@ impl Costs {
         }
         self.reprice();
         (weighted(&self.mean) - self.mean[0]).exp().max(1.0)
+    }
+
+    /// The machine may be another now, so the next pass sets the level. The slopes stay.
+    pub fn forget_level(&mut self) {
+        self.mean[0] = f64::NAN;
     }
 
     fn age(&mut self) {

@@ -7,13 +7,16 @@
 mod calibration;
 mod costs;
 mod record;
+mod saved;
 #[cfg(test)]
 mod tests;
 
 use deltafin_drafters::Draft;
+use serde::{Deserialize, Serialize};
 
 use costs::Costs;
 use record::Record;
+pub use saved::PolicyFile;
 
 /// What is left of a round's part in the recent rate, a round later.
 const RATE_DECAY: f64 = 0.97;
@@ -38,7 +41,7 @@ const HOPE: f64 = 0.8;
 const HOPED_FOR: usize = 6;
 
 /// How many drafts to verify, and the tokens that the round is then expected to yield.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Choice {
     pub drafts: usize,
     pub tokens: f64,

@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use serde::{Deserialize, Serialize};
+
 use super::Choice;
 use super::calibration::Calibration;
 
@@ -13,6 +15,7 @@ const LEAST_LEFT: f64 = 0.7;
 const OPTIMISM: f64 = 0.7;
 
 /// A past draft, which is priced anew each round: what didn't pay at the old costs may pay at today's.
+#[derive(Serialize, Deserialize)]
 pub struct Remembered {
     pub confidence: Vec<f32>,
     /// The best that cheaper drafters offered in that round.
@@ -22,6 +25,7 @@ pub struct Remembered {
     weight: f64,
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct Record {
     pub calibration: Calibration,
     drafts: VecDeque<Remembered>,

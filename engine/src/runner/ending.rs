@@ -179,6 +179,7 @@ impl Runner<'_> {
             generation.close(self.engine, may_retry);
         }
         self.engine.model.experts.usage.save(false);
+        self.engine.drafting.save(false);
     }
 }
 

@@ -174,8 +174,8 @@ impl Device for Cpu {
         Ok(routing::gather(self, x, rows))
     }
 
-    fn scatter_add(&self, total: &mut Buffer, x: &Buffer, first: usize, rows: &[u32], factors: &[f32]) -> Result<()> {
-        routing::scatter_add(self, total, x, first, rows, factors);
+    fn scatter_add(&self, total: &mut Buffer, x: &Buffer, rows: &[u32], factors: &[f32]) -> Result<()> {
+        routing::scatter_add(self, total, x, rows, factors);
         Ok(())
     }
 

@@ -69,16 +69,19 @@ pub fn gather(cpu: &Cpu, x: &Buffer, rows: &[u32]) -> Buffer {
     gathered
 }
 
-pub fn scatter_add(cpu: &Cpu, total: &mut Buffer, x: &Buffer, first: usize, rows: &[u32], factors: &[f32]) {
+pub fn scatter_add(cpu: &Cpu, total: &mut Buffer, x: &Buffer, rows: &[u32], factors: &[f32]) {
     let width = total.width();
-    assert!(x.width() == width && rows.is_sorted_by(|a, b| a < b));
-    assert!(rows.iter().all(|&row| (row as usize) < total.rows()));
+    assert!(x.width() == width && rows.iter().all(|&row| (row as usize) < total.rows()));
     let sums = Disjoint::new(total.values_mut());
-    cpu.pool.run(rows.len(), width, |some| {
-        for index in some {
-            // SAFETY: the rows rise, so each is one thread's.
-            let sum = unsafe { sums.part(rows[index] as usize * width, width) };
-            with_simd!(cpu.proof, add_scaled(sum, x.row(first + index), factors[index]));
-        }
-    });
+    let mut first = 0;
+    for rising in rows.chunk_by(|a, b| a < b) {
+        cpu.pool.run(rising.len(), width, |some| {
+            for index in first + some.start..first + some.end {
+                // SAFETY: these rows rise, so each is one thread's.
+                let sum = unsafe { sums.part(rows[index] as usize * width, width) };
+                with_simd!(cpu.proof, add_scaled(sum, x.row(index), factors[index]));
+            }
+        });
+        first += rising.len();
+    }
 }

@@ -5,9 +5,8 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use super::driver::Stream;
-use super::weights::MatrixArgs;
 use super::{Cuda, Result, address};
-use crate::{Attention, Buffer, Kda, KdaInputs, KdaState, LatentHeads, Matrix, PAGE_ROWS};
+use crate::{Attention, Buffer, Kda, KdaInputs, KdaState, PAGE_ROWS};
 
 const TILE_QUERIES: usize = 4;
 /// With fewer tiles than this a card is not full, so each page gets a block of its own, as far as their sums fit.
@@ -33,11 +32,6 @@ struct KdaArguments {
     decay_floor: [f32; 2],
 }
 
-fn sizes(LatentHeads { count, plain, shared, value }: LatentHeads, expansion: &Matrix) -> [u32; 4] {
-    assert_eq!(expansion.rows(), count * (plain + value));
-    [count, plain, shared, value].map(|size| size as u32)
-}
-
 impl Cuda {
     pub(super) fn attention(&self, queries: &Buffer, attention: &Attention) -> Result<Buffer> {
         let Attention { pages, len, ref key, ref value, scale, causal } = *attention;
@@ -51,6 +45,9 @@ impl Cuda {
                 && key.end.max(value.end) <= width
         );
         assert!(pages.iter().all(|page| (page.rows(), page.width()) == (groups * PAGE_ROWS, width)));
+        if groups == 1 && super::latent::fills_card(rows * heads, pages.len()) {
+            return self.attention_by_products(queries, attention);
+        }
         let (tiles, share_bytes) =
             ((rows * heads / groups).div_ceil(TILE_QUERIES), 4 * rows * heads * (value.len() + 2));
         let shares =
@@ -58,7 +55,7 @@ impl Cuda {
 
         let (table, sums) = (
             self.list(&Vec::from_iter(pages.iter().map(|page| address(page))))?,
-            self.card.allocate(shares * share_bytes, Stream::Compute)?,
+            self.allocate(shares * share_bytes, Stream::Compute)?,
         );
         let sizes = [
             len,
@@ -84,35 +81,6 @@ impl Cuda {
             self.card.launch("attention_sums", [tiles, shares, groups], PAGE_ROWS, &[&arguments])?;
             self.for_each("attention_means", rows * means.width(), &[&address(&means), &arguments]).map(|()| means)
         }
-    }
-
-    pub(super) fn absorb(&self, expansion: &Matrix, heads: LatentHeads, queries: &Buffer) -> Result<Buffer> {
-        assert_eq!(queries.width(), heads.count * (heads.plain + heads.shared));
-        let (matrix, out) =
-            (self.on_card(&[expansion])?, self.blank(queries.rows(), heads.count * (expansion.cols() + heads.shared))?);
-        // SAFETY: the shapes were checked.
-        unsafe {
-            self.for_each(
-                "absorb_keys",
-                out.rows() * out.width(),
-                &[&address(&out), &MatrixArgs::of(&matrix[0]), &sizes(heads, expansion), &address(queries)],
-            )
-        }
-        .map(|()| out)
-    }
-
-    pub(super) fn expand(&self, expansion: &Matrix, heads: LatentHeads, latents: &Buffer) -> Result<Buffer> {
-        assert_eq!(latents.width(), heads.count * expansion.cols());
-        let (matrix, out) = (self.on_card(&[expansion])?, self.blank(latents.rows(), heads.count * heads.value)?);
-        // SAFETY: the shapes were checked.
-        unsafe {
-            self.for_each(
-                "expand_values",
-                16 * out.rows() * out.width(),
-                &[&address(&out), &MatrixArgs::of(&matrix[0]), &sizes(heads, expansion), &address(latents)],
-            )
-        }
-        .map(|()| out)
     }
 
     pub(super) fn scan(&self, kda: &Kda, inputs: &KdaInputs, state: &KdaState) -> Result<(Buffer, Buffer)> {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_void};
+use std::fmt::Display;
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -17,11 +18,11 @@ use crate::DeviceError;
 const LEAST_DRIVER: i32 = 12_000;
 const LEAST_CAPABILITY: u32 = 70;
 
-pub fn check(status: CUresult) -> Result<()> {
+fn check(doing: impl Display, status: CUresult) -> Result<()> {
     match status {
         CUresult::CUDA_SUCCESS => Ok(()),
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(out_of_memory()),
-        other => Err(DeviceError(format!("the GPU failed: {other:?}"))),
+        other => Err(DeviceError(format!("the GPU failed while {doing}: {other:?}"))),
     }
 }
 
@@ -36,10 +37,10 @@ fn out_of_memory() -> DeviceError {
 ///
 /// # Safety
 /// On success it must have written it.
-unsafe fn result_of<T>(call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
+unsafe fn result_of<T>(doing: impl Display, call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
     let mut value = MaybeUninit::uninit();
     // SAFETY: the caller's duty.
-    check(call(value.as_mut_ptr())).map(|()| unsafe { value.assume_init() })
+    check(doing, call(value.as_mut_ptr())).map(|()| unsafe { value.assume_init() })
 }
 
 /// A handle of the driver's.
@@ -71,25 +72,30 @@ impl Gpu {
         }
         // SAFETY: each call writes its result, and the name's buffer has the length given.
         unsafe {
-            check(sys::cuInit(0))
+            check("starting the driver", sys::cuInit(0))
                 .map_err(|error| DeviceError(format!("NVIDIA's driver finds no usable card ({error})")))?;
-            let count = result_of(|count| sys::cuDeviceGetCount(count))?;
+            let count = result_of("counting the cards", |count| sys::cuDeviceGetCount(count))?;
             if number >= count as usize {
                 return Err(DeviceError(format!("there is no GPU {number}: this machine has {count}")));
             }
-            let (device, mut name) = (result_of(|device| sys::cuDeviceGet(device, number as i32))?, [0u8; 256]);
-            let attribute =
-                |which| result_of(|value| sys::cuDeviceGetAttribute(value, which, device)).map(|value| value as u32);
+            let (device, mut name) =
+                (result_of("finding the card", |device| sys::cuDeviceGet(device, number as i32))?, [0u8; 256]);
+            let attribute = |which| {
+                result_of("describing the card", |value| sys::cuDeviceGetAttribute(value, which, device))
+                    .map(|value| value as u32)
+            };
             let capability = 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
                 + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-            if capability < LEAST_CAPABILITY || result_of(|version| sys::cuDriverGetVersion(version))? < LEAST_DRIVER {
+            if capability < LEAST_CAPABILITY
+                || result_of("asking the driver's version", |version| sys::cuDriverGetVersion(version))? < LEAST_DRIVER
+            {
                 return Err(DeviceError(
                     "it needs a card of compute capability 7.0 or more, and a driver for CUDA 12 or later".into(),
                 ));
             }
-            check(sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
-            let context = result_of(|context| sys::cuDevicePrimaryCtxRetain(context, device))?;
-            check(sys::cuCtxSetCurrent(context))?;
+            check("describing the card", sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
+            let context = result_of("opening the card", |context| sys::cuDevicePrimaryCtxRetain(context, device))?;
+            check("opening the card", sys::cuCtxSetCurrent(context))?;
             let lanes = f64::from(
                 attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?
                     * if capability <= 80 { 64 } else { 128 },
@@ -97,7 +103,7 @@ impl Gpu {
             Ok(Self {
                 name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
                 capability,
-                free: result_of(|free| sys::cuMemGetInfo_v2(free, &mut 0))? as u64,
+                free: result_of("measuring free memory", |free| sys::cuMemGetInfo_v2(free, &mut 0))? as u64,
                 arithmetic: 2e3 * lanes * f64::from(attribute(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?),
                 device,
                 context: Handle(context),
@@ -114,6 +120,8 @@ pub enum Stream {
 
 pub struct Context {
     pub gpu: Gpu,
+    /// Among its device's cards.
+    number: usize,
     streams: [Handle<sys::CUstream>; 2],
     pool: Handle<sys::CUmemoryPool>,
     module: Handle<sys::CUmodule>,
@@ -129,6 +137,12 @@ pub struct Memory {
     pub bytes: usize,
 }
 
+impl Memory {
+    pub fn card_number(&self) -> usize {
+        self.card.number
+    }
+}
+
 pub struct Event(Handle<sys::CUevent>);
 
 /// A kernel's argument. A `usize` also does for an `int`: the driver copies as many bytes as the kernel takes.
@@ -139,26 +153,35 @@ impl<T: Pod> Argument for T {}
 impl Context {
     /// # Safety
     /// `code` must be what [`compile`](super::compile) gave.
-    pub unsafe fn open(gpu: Gpu, code: &[u8], budget: u64) -> Result<Arc<Self>> {
+    pub unsafe fn open(gpu: Gpu, number: usize, code: &[u8], budget: u64) -> Result<Arc<Self>> {
         // SAFETY: each call writes its result, and the threshold is the u64 that its attribute takes.
         unsafe {
-            check(sys::cuCtxSetCurrent(gpu.context.0))?;
+            check("opening the card", sys::cuCtxSetCurrent(gpu.context.0))?;
             let stream = || {
-                result_of(|stream| sys::cuStreamCreate(stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))
-                    .map(Handle)
+                result_of("making a stream", |stream| {
+                    sys::cuStreamCreate(stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)
+                })
+                .map(Handle)
             };
-            let (pool, mut keep) = (result_of(|pool| sys::cuDeviceGetDefaultMemPool(pool, gpu.device))?, budget);
-            check(sys::cuMemPoolSetAttribute(
-                pool,
-                sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
-                (&raw mut keep).cast(),
-            ))?;
-            let module =
-                Handle(result_of(|module| sys::cuModuleLoadData(module, code.as_ptr().cast())).map_err(|cause| {
-                    DeviceError(format!("the driver can't load the kernels ({cause}). {NVRTC_REMEDY}"))
-                })?);
+            let (pool, mut keep) =
+                (result_of("setting up memory", |pool| sys::cuDeviceGetDefaultMemPool(pool, gpu.device))?, budget);
+            check(
+                "setting up memory",
+                sys::cuMemPoolSetAttribute(
+                    pool,
+                    sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
+                    (&raw mut keep).cast(),
+                ),
+            )?;
+            let module = Handle(
+                result_of("loading the kernels", |module| sys::cuModuleLoadData(module, code.as_ptr().cast()))
+                    .map_err(|cause| {
+                        DeviceError(format!("the driver can't load the kernels ({cause}). {NVRTC_REMEDY}"))
+                    })?,
+            );
             Ok(Arc::new(Self {
                 gpu,
+                number,
                 streams: [stream()?, stream()?],
                 pool: Handle(pool),
                 module,
@@ -176,19 +199,25 @@ impl Context {
         self.streams[stream as usize].0
     }
 
+    /// What is left of the budget.
+    pub fn room(&self) -> u64 {
+        self.budget.saturating_sub(self.used.load(Relaxed))
+    }
+
     pub fn allocate(self: &Arc<Self>, bytes: usize, stream: Stream) -> Result<Memory> {
         let mut memory = Memory { card: self.clone(), address: 0, bytes };
         if self.used.fetch_add(bytes as u64, Relaxed) + bytes as u64 > self.budget {
             return Err(out_of_memory());
         }
         // SAFETY: the call writes the address.
-        let allocate =
-            || unsafe { result_of(|address| sys::cuMemAllocAsync(address, bytes.max(16), self.stream(stream))) };
+        let allocate = || unsafe {
+            result_of("allocating", |address| sys::cuMemAllocAsync(address, bytes.max(16), self.stream(stream)))
+        };
         // What has been freed may not be free yet, or may be in pieces.
         let tidy = |_| {
             self.finish()?;
             // SAFETY: the pool is the card's own.
-            check(unsafe { sys::cuMemPoolTrimTo(self.pool.0, 0) })?;
+            check("giving memory back", unsafe { sys::cuMemPoolTrimTo(self.pool.0, 0) })?;
             allocate()
         };
         memory.address = allocate().or_else(tidy)?;
@@ -197,7 +226,7 @@ impl Context {
 
     pub fn finish(&self) -> Result<()> {
         // SAFETY: the stream is the card's own.
-        check(unsafe { sys::cuStreamSynchronize(self.stream(Stream::Compute)) })
+        check("running the queued kernels", unsafe { sys::cuStreamSynchronize(self.stream(Stream::Compute)) })
     }
 
     /// # Safety
@@ -205,7 +234,7 @@ impl Context {
     pub unsafe fn write(&self, memory: &Memory, at: usize, bytes: &[u8], stream: Stream) -> Result<()> {
         assert!(at + bytes.len() <= memory.bytes);
         // SAFETY: both ranges are in bounds, and the driver copies bytes that aren't pinned before it returns.
-        check(unsafe {
+        check("uploading", unsafe {
             sys::cuMemcpyHtoDAsync_v2(
                 memory.address + at as u64,
                 bytes.as_ptr().cast(),
@@ -219,7 +248,7 @@ impl Context {
     pub fn read<T: Pod>(&self, memory: &Memory) -> Result<Vec<T>> {
         let mut values = vec![T::zeroed(); memory.bytes / size_of::<T>()];
         // SAFETY: both ranges are in bounds, and the copy is waited for.
-        check(unsafe {
+        check("downloading", unsafe {
             sys::cuMemcpyDtoHAsync_v2(
                 values.as_mut_ptr().cast(),
                 memory.address,
@@ -233,32 +262,33 @@ impl Context {
     pub fn copy(&self, to: &Memory, at: usize, from: &Memory) -> Result<()> {
         assert!(at + from.bytes <= to.bytes);
         // SAFETY: both ranges are in bounds.
-        check(unsafe {
+        check("copying on the card", unsafe {
             sys::cuMemcpyDtoDAsync_v2(to.address + at as u64, from.address, from.bytes, self.stream(Stream::Compute))
         })
     }
 
     pub fn clear(&self, memory: &Memory) -> Result<()> {
         // SAFETY: the range is the memory's own.
-        check(unsafe { sys::cuMemsetD32Async(memory.address, 0, memory.bytes / 4, self.stream(Stream::Compute)) })
+        check("clearing memory", unsafe {
+            sys::cuMemsetD32Async(memory.address, 0, memory.bytes / 4, self.stream(Stream::Compute))
+        })
     }
 
     pub fn mark(&self, stream: Stream) -> Result<Event> {
         // SAFETY: the first call writes the event, which the second uses.
         unsafe {
             let stream = self.stream(stream);
-            let event = Event(Handle(result_of(|event| {
+            let event = Event(Handle(result_of("making an event", |event| {
                 sys::cuEventCreate(event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)
             })?));
-            check(sys::cuEventRecord(event.0.0, stream)).map(|()| event)
+            check("recording an event", sys::cuEventRecord(event.0.0, stream)).map(|()| event)
         }
     }
 
-    /// Later kernels wait for the uploads so far.
-    pub fn await_uploads(&self) -> Result<()> {
-        let uploaded = self.mark(Stream::Uploads)?;
+    /// Later kernels wait for it.
+    pub fn await_upload(&self, uploaded: &Event) -> Result<()> {
         // SAFETY: the event lives through the call.
-        check(unsafe { sys::cuStreamWaitEvent(self.stream(Stream::Compute), uploaded.0.0, 0) })
+        check("waiting for an upload", unsafe { sys::cuStreamWaitEvent(self.stream(Stream::Compute), uploaded.0.0, 0) })
     }
 
     /// # Safety
@@ -278,7 +308,9 @@ impl Context {
             functions.insert(
                 kernel.into(),
                 Handle(unsafe {
-                    result_of(|function| sys::cuModuleGetFunction(function, self.module.0, name.as_ptr()))
+                    result_of(format_args!("launching {kernel}"), |function| {
+                        sys::cuModuleGetFunction(function, self.module.0, name.as_ptr())
+                    })
                 }?),
             );
         }
@@ -289,7 +321,7 @@ impl Context {
             return Ok(());
         }
         // SAFETY: the caller's duty. The driver copies the arguments before it returns.
-        check(unsafe {
+        check(format_args!("launching {kernel}"), unsafe {
             sys::cuLaunchKernel(
                 functions[kernel].0,
                 x,
@@ -306,23 +338,26 @@ impl Context {
         })
     }
 
-    /// Pins the pages of some bytes for as long as the result holds their `owner`, or gives that back.
+    /// Pins the pages of some bytes, for every card, as long as the result holds their `owner`. Or it gives that back.
+    ///
+    /// The driver refuses any copy that is partly in pinned pages. So heap memory must never be pinned: its neighbours
+    /// would fail at random.
     ///
     /// # Safety
-    /// The owner must keep those pages mapped, and no other owner's bytes may be in them.
+    /// The bytes must start a mapping that the owner keeps.
     pub unsafe fn pin<T>(
         self: &Arc<Self>,
         start: *const u8,
         len: usize,
         owner: T,
     ) -> std::result::Result<Pinned<T>, T> {
-        let first = start.map_addr(|address| address / 4096 * 4096).cast_mut().cast();
+        let first = start.cast_mut().cast();
         self.stream(Stream::Uploads);
         // SAFETY: the caller's duty.
-        match check(unsafe { sys::cuMemHostRegister_v2(first, (start.addr() % 4096 + len).next_multiple_of(4096), 0) })
+        match unsafe { sys::cuMemHostRegister_v2(first, len.next_multiple_of(4096), sys::CU_MEMHOSTREGISTER_PORTABLE) }
         {
-            Ok(()) => Ok(Pinned { card: self.clone(), first: Handle(first), owner }),
-            Err(_) => Err(owner),
+            CUresult::CUDA_SUCCESS => Ok(Pinned { card: self.clone(), first: Handle(first), owner }),
+            _ => Err(owner),
         }
     }
 }
@@ -355,7 +390,7 @@ impl Event {
 
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the event is live.
-        check(unsafe { sys::cuEventSynchronize(self.0.0) })
+        check("running the queued kernels and uploads", unsafe { sys::cuEventSynchronize(self.0.0) })
     }
 }
 

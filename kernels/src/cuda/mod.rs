@@ -2,13 +2,18 @@
 //! returns once it has been queued, unless it hands values back.
 
 mod attention;
+mod bus;
 mod compile;
 mod driver;
+mod latent;
+mod mlps;
 mod operations;
 mod products;
+mod rates;
+mod sharing;
 mod weights;
 
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Instant;
 
 use bytemuck::Pod;
@@ -18,16 +23,18 @@ pub use compile::{Shelf, compile};
 pub use driver::Gpu;
 pub(crate) use driver::Memory;
 use driver::{Argument, Context, Stream};
-pub use weights::Rates;
+pub use rates::Rates;
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
 const BLOCK_THREADS: usize = 256;
+/// Values up to this many bytes go as kernels' arguments. A copy would wait behind the weights that are being uploaded.
+const MOST_ARGUMENT_BYTES: usize = 128 << 10;
 
 /// The most that operations take beyond their inputs and results, for a model of these `weights` in all, none of whose
 /// matrices is larger than `largest`: uploads that wait, attention's sums by page, and one product's weights and panels.
 pub fn scratch_bytes(weights: u64, largest: u64) -> u64 {
-    let uploads = weights::UPLOAD_AHEAD_BYTES + 2 * products::EXPERT_UPLOAD_BYTES;
+    let uploads = bus::UPLOAD_AHEAD_BYTES + mlps::EXPERT_UPLOAD_BYTES;
     uploads.min(weights) + attention::PAGE_SUMS_BYTES as u64 + (3 * products::PANEL_BYTES as u64).min(6 * largest)
 }
 
@@ -35,8 +42,16 @@ pub struct Cuda {
     card: Arc<Context>,
     /// For weights that aren't worth uploading.
     cpu: Cpu,
-    uploads: Mutex<weights::Uploads>,
+    bus: bus::Bus,
     rates: OnceLock<Rates>,
+    pace: Mutex<sharing::Pace>,
+    mirrors: Mutex<sharing::Mirrors>,
+    /// The cards after the first, which only run experts.
+    helpers: Vec<Cuda>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// # Panics
@@ -52,10 +67,28 @@ fn address(buffer: &Buffer) -> u64 {
 impl Cuda {
     /// No more than `budget` bytes are ever allocated.
     pub fn open(gpu: &Gpu, shelf: Option<Shelf>, budget: u64, cpu: Cpu) -> Result<Self> {
+        Self::open_as(0, gpu, shelf, budget, cpu)
+    }
+
+    fn open_as(number: usize, gpu: &Gpu, shelf: Option<Shelf>, budget: u64, cpu: Cpu) -> Result<Self> {
         // SAFETY: the code was just compiled, or was kept under the hash of its source.
-        let card =
-            compile::with_kernels(gpu.capability, shelf, |code| unsafe { Context::open(gpu.clone(), code, budget) })?;
-        Ok(Self { card, cpu, uploads: Mutex::default(), rates: OnceLock::new() })
+        let open = |code: &[u8]| unsafe { Context::open(gpu.clone(), number, code, budget) };
+        let card = compile::with_kernels(gpu.capability, shelf, open)?;
+        Ok(Self {
+            card,
+            cpu,
+            bus: bus::Bus::new(),
+            rates: OnceLock::new(),
+            pace: Mutex::new(sharing::Pace::MEASURED),
+            mirrors: Mutex::default(),
+            helpers: Vec::new(),
+        })
+    }
+
+    /// A further card holds experts, and takes its share of those that must be uploaded.
+    pub fn add_card(&mut self, gpu: &Gpu, shelf: Option<Shelf>, budget: u64) -> Result<()> {
+        self.helpers.push(Self::open_as(self.helpers.len() + 1, gpu, shelf, budget, Cpu::new(None, Some(1))?)?);
+        Ok(())
     }
 
     pub fn gpu(&self) -> &Gpu {
@@ -80,20 +113,32 @@ impl Cuda {
 
     /// For a kernel to fill.
     fn blank(&self, rows: usize, width: usize) -> Result<Buffer> {
-        Ok(Buffer::sharing(Arc::new(self.card.allocate(4 * rows * width, Stream::Compute)?), rows, width))
+        Ok(Buffer::sharing(Arc::new(self.allocate(4 * rows * width, Stream::Compute)?), rows, width))
     }
 
     fn list<T: Pod>(&self, values: &[T]) -> Result<Memory> {
-        let memory = self.card.allocate(size_of_val(values), Stream::Compute)?;
-        // A short list goes as a kernel's argument, as the card takes longer to switch to a copy and back.
-        let mut words = [0u32; 64];
-        if let Some(start) = words.get_mut(..size_of_val(values) / 4) {
-            start.copy_from_slice(bytemuck::cast_slice(values));
-            // SAFETY: the memory has the size of those words.
-            return unsafe { self.for_each("put", memory.bytes / 4, &[&memory.address, &words]) }.map(|()| memory);
+        let memory = self.allocate(size_of_val(values), Stream::Compute)?;
+        self.put(&memory, 0, bytemuck::cast_slice(values))?;
+        Ok(memory)
+    }
+
+    /// Writes from byte `at` on, in the kernels' order.
+    fn put(&self, memory: &Memory, at: usize, words: &[u32]) -> Result<()> {
+        assert!(at + size_of_val(words) <= memory.bytes);
+        if size_of_val(words) > MOST_ARGUMENT_BYTES {
+            // SAFETY: only weights are ever pinned.
+            return unsafe { self.card.write(memory, at, bytemuck::cast_slice(words), Stream::Compute) };
         }
-        // SAFETY: only weights are ever pinned.
-        unsafe { self.card.write(&memory, 0, bytemuck::cast_slice(values), Stream::Compute) }.map(|()| memory)
+        let mut argument = [[0u32; 64]; 15];
+        let mut to = memory.address + at as u64;
+        for some in words.chunks(64 * 15) {
+            argument.as_flattened_mut()[..some.len()].copy_from_slice(some);
+            let kernel = if some.len() <= 64 { "put_64" } else { "put_960" };
+            // SAFETY: the range was checked, and either kernel takes the start of the argument.
+            unsafe { self.for_each(kernel, some.len(), &[&to, &argument]) }?;
+            to += size_of_val(some) as u64;
+        }
+        Ok(())
     }
 
     /// A buffer's address, once no clone shares it.
@@ -104,10 +149,6 @@ impl Cuda {
             *buffer = own;
         }
         Ok(address(buffer))
-    }
-
-    fn to_host(&self, buffer: &Buffer) -> Result<Buffer> {
-        crate::Device::upload(&self.cpu, &self.card.read(memory(buffer))?, buffer.width())
     }
 
     /// Launches a kernel with `count` threads, whose first argument is that count.

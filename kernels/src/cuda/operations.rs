@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use memmap2::MmapRaw;
 
-use super::weights::{MatrixArgs, UPLOAD_AHEAD_BYTES};
+use super::weights::MatrixArgs;
 use super::{Cuda, Result, address, memory};
 use crate::{
     Activation, Attention, Buffer, Device, ExpertRows, Kda, KdaInputs, KdaState, LatentHeads, Matrix, Mlp, PAGE_ROWS,
@@ -27,6 +27,15 @@ impl Device for Cuda {
 
     fn settle(&self, matrix: Matrix, on_card: bool) -> Result<Matrix> {
         self.settled(matrix, on_card)
+    }
+
+    fn settle_expert(&self, matrix: &Matrix, card: usize) -> Result<Matrix> {
+        let card = card.checked_sub(1).map_or(self, |helper| &self.helpers[helper]);
+        Ok(card.on_card(&[matrix])?.remove(0))
+    }
+
+    fn prefetch(&self, weights: &[&Matrix], seconds: f64) -> Result<()> {
+        self.stage(weights, seconds)
     }
 
     fn pin(&self, map: Arc<MmapRaw>) -> Option<Pin> {
@@ -196,7 +205,9 @@ impl Device for Cuda {
             )
         }?;
         let words: Vec<u32> = self.card.read(memory(&routes))?;
-        drop(self.catch_up(UPLOAD_AHEAD_BYTES)?);
+        for card in self.cards() {
+            drop(card.catch_up()?);
+        }
         let half = |half: usize| words.chunks(per_row).skip(half).step_by(2).flatten().copied();
         Ok(Routes { per_row, experts: half(0).collect(), weights: half(1).map(f32::from_bits).collect() })
     }
@@ -231,16 +242,15 @@ impl Device for Cuda {
         Ok(gathered)
     }
 
-    fn scatter_add(&self, total: &mut Buffer, x: &Buffer, first: usize, rows: &[u32], factors: &[f32]) -> Result<()> {
+    fn scatter_add(&self, total: &mut Buffer, x: &Buffer, rows: &[u32], factors: &[f32]) -> Result<()> {
         let width = total.width();
-        assert!(x.width() == width && first + rows.len() <= x.rows() && rows.len() == factors.len());
-        assert!(rows.is_sorted_by(|a, b| a < b) && rows.iter().all(|&row| (row as usize) < total.rows()));
-        let list = self.list(&[rows, bytemuck::cast_slice(factors)].concat())?;
-        let factors = list.address + size_of_val(rows) as u64;
-        let terms = address(x) + (4 * first * width) as u64;
+        assert!(x.width() == width && rows.len() <= x.rows() && rows.iter().all(|&row| (row as usize) < total.rows()));
+        let mut terms = Vec::from_iter((0..rows.len()).map(|at| [rows[at], at as u32, factors[at].to_bits()]));
+        terms.sort_unstable();
+        let list = self.list(&terms)?;
         let sums = self.writable(total)?;
-        // SAFETY: the shapes were checked, and no row comes twice.
-        unsafe { self.for_each("scatter_add", rows.len() * width, &[&sums, &terms, &list.address, &factors, &width]) }
+        // SAFETY: the shapes and the rows were checked.
+        unsafe { self.for_each("scatter_add", rows.len() * width, &[&sums, &address(x), &list.address, &width]) }
     }
 
     fn absorb_keys(&self, expansion: &Matrix, heads: LatentHeads, queries: &Buffer) -> Result<Buffer> {

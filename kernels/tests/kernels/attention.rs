@@ -108,3 +108,21 @@ fn the_absorbed_form_folds_keys_down_columns_and_expands_values_along_rows() {
         assert_eq!(bits(&ours), bits(&Vec::from_iter(expanded)));
     }
 }
+
+#[test]
+fn many_heads_over_many_pages_have_the_bits_of_one_row_and_ignore_what_is_past_the_end() {
+    let (devices, mut random) = (Devices::all(), Rng::with_seed(4));
+    let cases = [(7, 0..21, 3..21, 800, 300), (96, 2..50, 0..132, 2300, 3), (70, 0..5, 1..2, 66_000, 1)];
+    for (group_heads, key, value, len, rows) in cases {
+        let width = key.end.max(value.end);
+        let mut cache = values(&mut random, len * width);
+        cache.extend(vec![f32::NAN; 3 * width]);
+        let case = Case { groups: 1, group_heads, width, key, value, cache };
+        let queries = values(&mut random, rows * case.query_width());
+        devices.agree(|device| case.attend(device, &queries, len, false));
+        let block = devices.agree(|device| case.attend(device, &queries, len, true));
+        let alone = devices.agree(|device| case.attend(device, &queries[..case.query_width()], len - rows + 1, true));
+        assert_eq!(bits(&block[..alone.len()]), bits(&alone));
+        assert!(block.iter().all(|mean| mean.is_finite()));
+    }
+}

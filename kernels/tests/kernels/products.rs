@@ -181,3 +181,41 @@ fn experts_in_any_order_and_batches_give_each_row_what_it_gets_alone() {
         }
     }
 }
+
+#[test]
+fn weights_give_the_same_bits_wherever_they_are_and_whoever_multiplies_them() {
+    const WIDTH: usize = 1024;
+    let (devices, mut random) = (Devices::all(), Rng::with_seed(13));
+    let mlps = Vec::from_iter((0..12).map(|_| mlp(&mut random, Format::Mxfp4, WIDTH, WIDTH).0));
+    let projections = Vec::from_iter((0..4).map(|_| matrix(&mut random, Format::Bf16, 1500, WIDTH).0));
+    let x = values(&mut random, WIDTH);
+    let choices = Vec::from_iter(0..mlps.len());
+    devices.agree(|device| {
+        let mut mlps = mlps.clone();
+        for (card, mlp) in mlps.iter_mut().take(2).enumerate() {
+            let [gate, up, down] =
+                [&mlp.gate, &mlp.up, &mlp.down].map(|part| device.settle_expert(part, card).unwrap());
+            *mlp = Mlp { gate, up, down };
+        }
+        device.prefetch(&[&projections[1], &mlps[2].gate, &mlps[2].up, &mlps[2].down, &mlps[3].up], 1.0).unwrap();
+        let x = device.upload(&x, WIDTH).unwrap();
+        let mut outputs = device.linears(&Vec::from_iter(&projections), &x).unwrap();
+        let experts = mlps.into_iter().zip(choices.chunks(1)).map(|(mlp, choices)| ExpertRows { mlp, choices });
+        let mut results = device.zeros(choices.len(), WIDTH).unwrap();
+        device.experts(&Vec::from_iter(experts), Activation::Silu, &x, &mut results).unwrap();
+        outputs.extend(choices.iter().map(|&row| device.rows(&results, row..row + 1).unwrap()));
+        device.join(&Vec::from_iter(&outputs), 1).unwrap()
+    });
+}
+
+/// A card's driver refuses a copy that is partly in pinned pages.
+#[test]
+fn values_that_share_a_page_with_settled_weights_can_still_be_uploaded() {
+    let all = deltafin_kernels::Bytes::from(vec![0x3c; 5 << 20]);
+    let weights = Matrix::new(Format::Bf16, 2000, 1001, all.slice(..2 * 2000 * 1001), Default::default());
+    let neighbours: &[f32] = bytemuck::cast_slice(&all[2 * 2000 * 1001..][..4 * 1001 * 100]);
+    Devices::all().agree(|device| {
+        let settled = device.settle(weights.clone(), false).unwrap();
+        device.linear(&settled, &device.rows(&device.upload(neighbours, 1001).unwrap(), 0..1).unwrap()).unwrap()
+    });
+}

@@ -87,17 +87,17 @@ fn gathered_rows_are_added_back_with_one_fma_each() {
     let mut random = Rng::with_seed(12);
     for (count, width) in [(1, 1), (9, 17), (700, 130)] {
         let x = values(&mut random, count * width);
-        let rows = Vec::from_iter((0..count as u32).filter(|&row| row == 0 || random.bool()));
-        let sources = Vec::from_iter((0..rows.len() + 2).map(|_| random.u32(..count as u32)));
+        let rows = Vec::from_iter((0..2 * count).map(|_| random.u32(..count as u32)));
+        let sources = Vec::from_iter((0..rows.len()).map(|_| random.u32(..count as u32)));
         let factors = values(&mut random, rows.len());
         let ours = devices.agree(|d| {
             let mut total = d.upload(&x, width).unwrap();
             let gathered = d.gather(&total, &sources).unwrap();
-            d.scatter_add(&mut total, &gathered, 2, &rows, &factors).unwrap();
+            d.scatter_add(&mut total, &gathered, &rows, &factors).unwrap();
             total
         });
         let mut expected = x.clone();
-        for ((&row, &source), factor) in rows.iter().zip(&sources[2..]).zip(factors) {
+        for ((&row, &source), factor) in rows.iter().zip(&sources).zip(factors) {
             for column in 0..width {
                 let sum = &mut expected[row as usize * width + column];
                 *sum = factor.mul_add(x[source as usize * width + column], *sum);

@@ -6,10 +6,12 @@ use fastrand::Rng;
 
 use crate::definition;
 
-/// With `DELTAFIN_TEST_GPU` set, the first GPU is held to the processor in every test.
+/// With `DELTAFIN_TEST_GPU` set, the first GPU is held to the processor in every test. It is opened twice.
 static GPU: LazyLock<Option<Arc<Cuda>>> = LazyLock::new(|| {
     let gpu = std::env::var_os("DELTAFIN_TEST_GPU").map(|_| Gpu::find(0).unwrap())?;
-    Some(Arc::new(Cuda::open(&gpu, None, 4 << 30, Cpu::new(None, None).unwrap()).unwrap()))
+    let mut cuda = Cuda::open(&gpu, None, 4 << 30, Cpu::new(None, None).unwrap()).unwrap();
+    cuda.add_card(&gpu, None, 1 << 30).unwrap();
+    Some(Arc::new(cuda))
 });
 
 pub struct Devices(Vec<(String, Arc<dyn Device>)>);

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use deltafin_kernels::{Mlp, Routes};
+use deltafin_kernels::{Matrix, Mlp, Routes};
 
 use super::in_flight::InFlightReads;
 use super::layer::LayerCache;
@@ -25,7 +25,7 @@ pub struct Fetch<'a> {
 
 impl<'a> Fetch<'a> {
     pub(super) fn start(experts: &'a mut Experts, layer: usize, routes: &Routes) -> Self {
-        let LayerCache { cached, free_on_card, residents, predictor } = &mut experts.layers[layer];
+        let LayerCache { cached, free_on_cards, residents, predictor } = &mut experts.layers[layer];
         let mut needed = vec![false; cached.len()];
         routes.experts.iter().for_each(|&expert| needed[expert as usize] = true);
         experts.needed += needed.iter().filter(|&&needed| needed).count() as u64;
@@ -40,7 +40,9 @@ impl<'a> Fetch<'a> {
         let mut unread = VecDeque::new();
         for (expert, entry) in cached.iter_mut().enumerate() {
             let stays = residents.keeps(expert);
-            *free_on_card += usize::from(!stays && entry.as_ref().is_some_and(|mlp| mlp.gate.is_on_card()));
+            if let Some(card) = entry.as_ref().and_then(|mlp| mlp.gate.card()).filter(|_| !stays) {
+                free_on_cards[card] += 1;
+            }
             match if stays { entry.clone() } else { entry.take() } {
                 _ if !needed[expert] || in_flight.has(expert) => {}
                 Some(mlp) if stays => hits.push((expert, mlp)),
@@ -54,8 +56,22 @@ impl<'a> Fetch<'a> {
         fetch
     }
 
+    /// About how long the drives still need.
+    pub fn seconds_left(&self) -> f64 {
+        match self.unread.len() + self.in_flight.len() {
+            0 => 0.0,
+            count => (count as u64 * self.experts.slot) as f64 / self.experts.sources.readers.speed().max(1e9),
+        }
+    }
+
+    /// The weights of the experts that were in the cache and stay there.
+    pub fn hits(&self) -> impl Iterator<Item = &Matrix> {
+        self.hits.iter().flat_map(|(_, mlp)| [&mlp.gate, &mlp.up, &mlp.down])
+    }
+
     fn issue_reads(&mut self) {
-        let count = self.unread.len().min(self.experts.window - self.in_flight.len() - self.early.len());
+        let window = self.experts.window + self.experts.read_ahead;
+        let count = self.unread.len().min(window.saturating_sub(self.in_flight.len() + self.early.len()));
         self.in_flight.read(&mut self.experts.sources, &Vec::from_iter(self.unread.drain(..count)), false);
     }
 

@@ -12,8 +12,8 @@ use std::sync::Arc;
 
 use deltafin_kernels::{Device, Routes};
 
-use crate::read::{DriveGauge, Readers, Slabs, release_heap};
-use crate::{Result, Trace, Traffic, Usage};
+use crate::read::{DriveGauge, Readers, Slabs, release_heap, slab_len};
+use crate::{Result, Trace, Traffic, Usage, files};
 pub use fetch::Fetch;
 use in_flight::{InFlightReads, Sources};
 use layer::LayerCache;
@@ -21,6 +21,13 @@ pub use residents::Residents;
 
 /// Room for experts between the drives and the kernels: two rows' worth of K3's.
 const WINDOW_BYTES: u64 = 600 << 20;
+
+/// A larger cache takes the rest as it fills, or a start would take minutes.
+const MOST_RESERVED_BYTES: u64 = 64 << 30;
+const RESERVING_THREADS: usize = 8;
+
+/// An early router is often wrong about one row, but seldom about this many.
+const SURE_VOTES: usize = 4;
 
 /// How many experts may be read ahead of the kernels.
 pub(crate) fn window(slot: u64) -> usize {
@@ -53,9 +60,13 @@ pub struct Experts {
     sources: Sources,
     slot: u64,
     room: CacheRoom,
-    /// Once the card has run out of memory, the cache keeps off it.
+    /// The cache's bytes on each card after the first.
+    further_cards: Vec<u64>,
+    /// Once a card has run out of memory, the cache keeps off them all.
     has_left_card: bool,
     window: usize,
+    /// The slots that the cache has lent to the window.
+    read_ahead: usize,
     guessed: Option<InFlightReads>,
     needed: u64,
     hits: u64,
@@ -72,6 +83,8 @@ impl Experts {
             sources: Sources::new(readers, Slabs::uniform().pinned_for(device)),
             slot,
             room,
+            further_cards: Vec::new(),
+            read_ahead: 0,
             has_left_card: false,
             window: window(slot),
             guessed: None,
@@ -88,10 +101,35 @@ impl Experts {
     fn share_out(&mut self) {
         let count = self.layers.len();
         let in_memory = self.room.memory / self.slot.max(1);
-        let on_card = if self.has_left_card { 0 } else { self.room.card / self.slot.max(1) };
+        let in_memory = in_memory.saturating_sub(self.read_ahead as u64);
+        let slots = |bytes: &u64| if self.has_left_card { 0 } else { bytes / self.slot.max(1) };
+        let on_cards = Vec::from_iter([&self.room.card].into_iter().chain(&self.further_cards).map(slots));
         for (index, layer) in self.layers.iter_mut().enumerate() {
             let share = |slots: u64| (slots as usize + count - 1 - index) / count;
-            layer.resize(share(in_memory + on_card), share(on_card));
+            let shared = share(in_memory + on_cards[0]);
+            let on_cards = Vec::from_iter(on_cards.iter().copied().map(share));
+            layer.resize(shared + on_cards[1..].iter().sum::<usize>(), on_cards);
+        }
+    }
+
+    /// Gives the cache these bytes on each of the device's cards after the first.
+    pub fn use_further_cards(&mut self, rooms: Vec<u64>) {
+        self.further_cards = rooms;
+        self.share_out();
+    }
+
+    /// Lets up to `bytes` of the cache hold experts that are read while a prompt's attention runs. That costs the
+    /// coldest experts, so it takes no more than half, or than a layer has.
+    pub fn set_read_ahead(&mut self, bytes: u64) {
+        let uncovered = |layer: &LayerCache| layer.cached.len().saturating_sub(self.window);
+        let slots = (bytes.min(self.room.memory / 2) / self.slot.max(1)) as usize;
+        let all: usize = self.layers.iter().map(|layer| layer.cached.len()).sum();
+        let holds_all = self.room.total() >= all as u64 * self.slot;
+        let slots = if holds_all { 0 } else { slots.min(self.layers.first().map_or(0, uncovered)) };
+        if slots != self.read_ahead {
+            self.read_ahead = slots;
+            self.guessed = None;
+            self.share_out();
         }
     }
 
@@ -100,7 +138,9 @@ impl Experts {
         let before = std::mem::replace(&mut self.room, room);
         self.share_out();
         if room.memory < before.memory {
-            self.sources.slabs.release(self.window as u64 * self.slot);
+            let cached = self.layers.iter().flat_map(|layer| layer.cached.iter().flatten());
+            let filled = cached.filter(|mlp| !mlp.gate.is_on_card()).count() as u64 * self.slot;
+            self.sources.slabs.release(self.window as u64 * self.slot + room.memory.saturating_sub(filled));
         } else if room.memory > before.memory {
             release_heap();
         }
@@ -125,6 +165,18 @@ impl Experts {
         Traffic { experts_needed: self.needed, expert_reads: self.sources.reads, ..self.sources.readers.traffic() }
     }
 
+    /// Maps and pins the cache's memory now. A card's driver does nothing else while it pins, so in a pass that would
+    /// stall the kernels.
+    pub fn reserve(&self) -> Result<()> {
+        let catalog = self.sources.readers.catalog();
+        let Some(layer) = catalog.layers.first() else { return Ok(()) };
+        let all: usize = self.layers.iter().map(|layer| layer.cached.len()).sum();
+        let slots = (self.room.memory.min(MOST_RESERVED_BYTES) / self.slot.max(1)) as usize + self.window;
+        let lens = Vec::from_iter(catalog.pieces[layer.pieces.start].spans.iter().map(|span| slab_len(span.len)));
+        let slabs = &self.sources.slabs;
+        files::in_parallel(&lens.repeat(slots.min(all)), RESERVING_THREADS, |&len| slabs.take(len)).map(drop)
+    }
+
     /// Reads every expert of the layers whose cache has room for all.
     pub fn fill(&mut self) -> Result<()> {
         for layer in 0..self.layers.len() {
@@ -144,13 +196,28 @@ impl Experts {
 
     /// Lets idle drives read the experts that a layer will probably need. The hub is never asked for a guess.
     pub fn guess(&mut self, layer: usize, routes: &Routes) {
-        let LayerCache { cached, predictor, .. } = &mut self.layers[layer];
+        let likely = self.layers[layer].predictor.guess(routes);
+        self.read_guesses(layer, likely.into_iter().map(|expert| expert as usize), self.window);
+    }
+
+    /// Whether there is room for a [`guess_union`](Self::guess_union).
+    pub fn reads_ahead(&self) -> bool {
+        self.read_ahead > 0
+    }
+
+    /// The same for many rows: the experts that several are thought to need, in the order in which they are used.
+    pub fn guess_union(&mut self, layer: usize, routes: &Routes) {
+        let mut votes = vec![0; self.layers[layer].cached.len()];
+        routes.experts.iter().for_each(|&expert| votes[expert as usize] += 1);
+        self.read_guesses(layer, (0..votes.len()).filter(|&expert| votes[expert] >= SURE_VOTES), self.read_ahead);
+    }
+
+    fn read_guesses(&mut self, layer: usize, likely: impl Iterator<Item = usize>, most: usize) {
         let catalog = self.sources.readers.catalog();
         let mut experts = Vec::new();
-        for expert in predictor.guess(routes).into_iter().map(|expert| expert as usize) {
-            let is_unread = cached[expert].is_none() && !experts.contains(&expert);
-            if is_unread && experts.len() < self.window && catalog.is_local(catalog.layers[layer].pieces.start + expert)
-            {
+        for expert in likely {
+            let is_unread = self.layers[layer].cached[expert].is_none() && !experts.contains(&expert);
+            if is_unread && experts.len() < most && catalog.is_local(catalog.layers[layer].pieces.start + expert) {
                 experts.push(expert);
             }
         }

@@ -15,12 +15,23 @@ const RETRIAL: Duration = Duration::from_secs(2);
 /// A trial holds a layer up, so a slow drive waits this many times what its last read took.
 const TRIAL_SPACING: u32 = 100;
 
+/// The most reads that a drive has in flight.
+pub const DEEPEST: usize = 16;
+/// Reads beyond those that it works on at once: one that waits its turn, and one to find out if it could take more.
+const SPARE_DEPTH: f64 = 2.0;
+/// What is left of the best read's speed after each that found the drive idle, so that luck is forgotten.
+const LONE_DECAY: f64 = 0.995;
+/// Smaller reads show the latency and not the speed.
+const TELLING_BYTES: u64 = 512 << 10;
+
 pub struct DriveStats {
     pub reads: usize,
     pub in_flight: u64,
     pub bytes_read: u64,
     /// The best speed that it has kept up, or the one that was given.
     pub best: f64,
+    /// The best speed of any one read.
+    lone_speed: f64,
     /// What the reads in flight have probably moved so far.
     moved: f64,
     recent_bytes: f64,
@@ -42,6 +53,7 @@ impl DriveStats {
             in_flight: 0,
             bytes_read: 0,
             best: speed.unwrap_or(0.0),
+            lone_speed: 0.0,
             moved: 0.0,
             recent_bytes,
             recent_seconds: GUESS_SECONDS,
@@ -57,6 +69,12 @@ impl DriveStats {
     /// Bytes a second, while it has anything to read.
     pub fn speed(&self) -> f64 {
         self.recent_bytes / self.recent_seconds
+    }
+
+    /// How many large reads keep it busy. A folder may be an array, which serves many at once, each at a part of its speed.
+    pub fn depth(&self) -> usize {
+        let at_once = if self.lone_speed > 0.0 { self.speed() / self.lone_speed } else { 1.0 };
+        ((at_once.max(1.0) + SPARE_DEPTH).round() as usize).min(DEEPEST)
     }
 
     pub fn backlog(&self) -> f64 {
@@ -79,14 +97,21 @@ impl DriveStats {
     }
 
     pub fn begin(&mut self, bytes: u64) {
+        if self.reads == 0 && bytes >= TELLING_BYTES {
+            self.lone_speed *= LONE_DECAY;
+        }
         (self.reads, self.in_flight) = (self.reads + 1, self.in_flight + bytes);
     }
 
-    pub fn end(&mut self, bytes: u64, arrived: bool) {
+    /// `took` is `None` if the read failed.
+    pub fn end(&mut self, bytes: u64, took: Option<Duration>) {
         (self.reads, self.in_flight, self.last_read) = (self.reads - 1, self.in_flight - bytes, self.updated);
         self.moved = (self.moved - bytes as f64).max(0.0);
         let seconds = std::mem::take(&mut self.unrecorded);
-        if arrived {
+        if let Some(took) = took {
+            if bytes >= TELLING_BYTES {
+                self.lone_speed = self.lone_speed.max(bytes as f64 / took.as_secs_f64().max(1e-6));
+            }
             self.last_took = Duration::from_secs_f64(seconds);
             let left = (-seconds / MEMORY_SECONDS).exp();
             self.recent_bytes = self.recent_bytes * left + bytes as f64;

@@ -24,12 +24,14 @@ use crate::{Catalog, Result, StorageError};
 pub(crate) use file::{Access, PAGE};
 use pending::ReadRequest;
 pub(crate) use pending::{Arrival, CancelToken};
-use queue::ReadQueue;
+use queue::{ReadQueue, Work};
 pub(crate) use schedule::Rank;
 pub(crate) use slab::{Slabs, release_heap, slab_len};
+use transfer::Transfer;
 pub(crate) use transfer::{fault, is_zero, nan_scale};
 
-const THREADS_A_DRIVE: usize = 4;
+/// Besides those that wait for the drive, some check what it gave or make memory for it.
+const THREADS_A_DRIVE: usize = drive_stats::DEEPEST + 8;
 /// A thread can't be called back from a read, so each stall costs one until the read returns.
 const MOST_STUCK: usize = 64;
 const WATCH_EVERY: Duration = Duration::from_millis(250);
@@ -93,8 +95,11 @@ impl Shared {
     /// Wakes one reader of each drive that may have work. It wakes the next in its turn: waking all at once would have
     /// them queue for the lock while the drives stand idle.
     fn call_readers(self: &Arc<Self>, mut state: MutexGuard<State>) {
-        let (waiting, mut woken) = (state.queue.waiting(), Vec::new());
-        for (drive, pool) in state.pools.iter_mut().enumerate().filter(|&(drive, _)| waiting & any_copy(drive) != 0) {
+        let State { queue, pools, .. } = &mut *state;
+        let waiting = queue.waiting();
+        let has_work = |drive: usize| waiting & any_copy(drive) != 0 && schedule::has_room(&queue.drive_stats[drive]);
+        let mut woken = Vec::new();
+        for (drive, pool) in pools.iter_mut().enumerate().filter(|&(drive, _)| has_work(drive)) {
             if pool.idle > 0 {
                 woken.push(drive);
             } else if pool.threads < THREADS_A_DRIVE && pool.stuck < MOST_STUCK {
@@ -107,32 +112,58 @@ impl Shared {
         woken.into_iter().for_each(|drive| self.work[drive].0.notify_one());
     }
 
-    #[allow(unsafe_code)]
     fn read(self: Arc<Self>, drive: usize) {
-        let ((work, access), mut state) = (&self.work[drive], self.state());
+        let mut state = self.state();
         while !state.closed {
-            let Some((id, transfer)) = state.queue.next(drive) else {
+            let Some(work) = state.queue.next(drive) else {
                 state.pools[drive].idle += 1;
-                state = work.wait(state).unwrap_or_else(PoisonError::into_inner);
+                state = self.work[drive].0.wait(state).unwrap_or_else(PoisonError::into_inner);
                 state.pools[drive].idle -= 1;
                 state.queue.advance();
                 continue;
             };
             self.call_readers(state);
-            // SAFETY: the queue hands out each part of a run once, from cut to cut.
-            let result = catch_unwind(AssertUnwindSafe(|| unsafe { transfer.run(&self.catalog, access) }));
-            drop(transfer);
-            state = self.state();
-            if !state.queue.end(id, result.unwrap_or_else(|_| Err(lost()))) {
-                state.pools[drive].stuck -= 1;
-                return;
+            match work {
+                Work::Allocate(allocation) => {
+                    let slab = caught(|| allocation.slabs.take(allocation.len));
+                    state = self.state();
+                    state.queue.allocated(allocation.read, slab);
+                }
+                Work::Read(id, transfer) => match self.transfer(drive, id, transfer) {
+                    Some(ended) => state = ended,
+                    None => return,
+                },
             }
-            // What other drives left to this one, or a failure, may now be theirs to read.
+            // A failure, new memory or the backlog may have left other drives something to read.
             if state.queue.waiting() & !any_copy(drive) != 0 {
                 self.call_readers(state);
                 state = self.state();
             }
         }
+    }
+
+    /// `None` if it was given up as stalled, and another thread has taken this one's place.
+    #[allow(unsafe_code)]
+    fn transfer(self: &Arc<Self>, drive: usize, id: u64, transfer: Transfer) -> Option<MutexGuard<'_, State>> {
+        // SAFETY: the queue hands out each part of a run once, from cut to cut.
+        let data = caught(|| unsafe { transfer.read(&self.catalog, &self.work[drive].1) });
+        let mut state = self.state();
+        if !state.queue.land(id, data.is_ok()) {
+            state.pools[drive].stuck -= 1;
+            return None;
+        }
+        let sample = match data {
+            Ok(data) => {
+                self.call_readers(state);
+                let sample = caught(|| transfer.check(&self.catalog, data));
+                state = self.state();
+                sample
+            }
+            Err(error) => Err(error),
+        };
+        drop(transfer);
+        state.queue.end(id, sample);
+        Some(state)
     }
 
     fn watch(self: Arc<Self>) {
@@ -219,15 +250,14 @@ impl Readers {
         ahead: u64,
         take: &mut dyn FnMut(usize, Bytes) -> Result<()>,
     ) -> Result<()> {
-        // The queue is searched for every read, so it is kept short.
-        const AT_ONCE: usize = 256;
-        let (cancel_token, (reply, arrivals), slabs) = (CancelToken::default(), channel(), Slabs::new(0));
+        let (cancel_token, (reply, arrivals)) = (CancelToken::default(), channel());
+        // Fresh pages cost more than the reads that fill them, so the memory that `take` lets go of is used again.
+        let slabs = Slabs::new(ahead.checked_mul(2).unwrap_or(0));
         let len = |part: Part| self.catalog().pieces[part.piece].run(part.run).0.len;
         let (mut unread, mut coming, mut bytes, mut arrived) =
             (parts.iter().copied().enumerate().peekable(), HashMap::new(), 0, None);
         loop {
-            while let Some((index, part)) =
-                unread.next_if(|&(_, part)| coming.is_empty() || coming.len() < AT_ONCE && bytes + len(part) <= ahead)
+            while let Some((index, part)) = unread.next_if(|&(_, part)| coming.is_empty() || bytes + len(part) <= ahead)
             {
                 self.submit([(part, Rank::Demand, &cancel_token)], &slabs, &reply);
                 coming.insert((part.piece, part.run), index);
@@ -237,6 +267,7 @@ impl Readers {
                 take(index, data)?;
             }
             if coming.is_empty() {
+                slabs.close();
                 return Ok(());
             }
             let (part, data) = wait(&arrivals)?;
@@ -256,6 +287,11 @@ impl Readers {
 
     pub fn read_piece(&self, piece: usize) -> Result<Vec<Bytes>> {
         self.read(&Vec::from_iter((0..self.catalog().pieces[piece].runs()).map(|run| Part { piece, run })))
+    }
+
+    /// Of all the drives that have been read, in bytes a second.
+    pub fn speed(&self) -> f64 {
+        self.0.state().queue.drive_stats.iter().filter(|stats| stats.bytes_read > 0).map(|stats| stats.speed()).sum()
     }
 
     pub fn traffic(&self) -> Traffic {
@@ -281,6 +317,10 @@ impl Drop for Readers {
 
 pub(crate) fn wait(arrivals: &Receiver<Arrival>) -> Result<Arrival> {
     arrivals.recv().map_err(|_| lost())
+}
+
+fn caught<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(lost()))
 }
 
 fn lost() -> StorageError {

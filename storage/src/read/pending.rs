@@ -7,9 +7,9 @@ use std::sync::{Arc, Weak};
 use deltafin_kernels::Bytes;
 
 use super::schedule::Rank;
-use super::slab::Slabs;
+use super::slab::{Slab, Slabs, slab_len};
 use super::transfer::{ReadBuffer, Sample, Transfer, fault};
-use crate::catalog::{Copies, Part, any_copy, each_copy};
+use crate::catalog::{Copies, Part, any_copy, each_copy, is_loose};
 use crate::{Catalog, Result, StorageError};
 
 /// Reads are cancelled when their cancel token is dropped.
@@ -24,7 +24,21 @@ pub struct ReadRequest {
     pub cancel_token: Weak<()>,
 }
 
+impl ReadRequest {
+    pub fn is_wanted(&self) -> bool {
+        self.cancel_token.strong_count() > 0
+    }
+}
+
+/// A new slab for a read, to be made outside the queue's lock.
+pub struct Allocation {
+    pub read: u64,
+    pub slabs: Slabs,
+    pub len: usize,
+}
+
 pub struct PendingRead {
+    pub id: u64,
     pub request: ReadRequest,
     /// Those still to be tried.
     pub copies: Copies,
@@ -33,6 +47,9 @@ pub struct PendingRead {
     /// Whether one copy must give it all, so that a fault can be blamed on it.
     is_unsplit: bool,
     len: usize,
+    /// Its memory, until the first part is taken.
+    slab: Option<Slab>,
+    is_allocating: bool,
     pub buffer: Option<Arc<ReadBuffer>>,
     /// The copy that gave the first part.
     first: Copies,
@@ -48,11 +65,14 @@ pub enum Verdict {
 }
 
 impl PendingRead {
-    pub fn new(catalog: &Catalog, request: ReadRequest) -> Self {
+    pub fn new(catalog: &Catalog, id: u64, request: ReadRequest) -> Self {
         let (piece, all) = (&catalog.pieces[request.part.piece], catalog.copies(request.part));
         let copies = Some(all & !piece.failed.load(Relaxed)).filter(|&sound| sound != 0).unwrap_or(all);
         let len = piece.run(request.part.run).0.len as usize;
         Self {
+            id,
+            slab: None,
+            is_allocating: false,
             request,
             copies,
             doubted: 0,
@@ -66,12 +86,9 @@ impl PendingRead {
         }
     }
 
-    pub fn is_wanted(&self) -> bool {
-        self.request.cancel_token.strong_count() > 0
-    }
-
+    /// The bytes that can be handed out now.
     pub fn left(&self) -> u64 {
-        (self.len - self.taken) as u64
+        if self.is_allocating { 0 } else { (self.len - self.taken) as u64 }
     }
 
     /// The copies that may give its next part.
@@ -79,15 +96,34 @@ impl PendingRead {
         if self.is_unsplit && self.taken > 0 { self.first } else { self.copies }
     }
 
-    pub fn take(&mut self, catalog: &Catalog, drive: usize, bytes: u64) -> Result<Transfer> {
-        let (part, copy) = (self.request.part, each_copy(self.sources() & any_copy(drive)).next().unwrap_or(0));
+    fn copy_on(&self, drive: usize) -> Copies {
+        each_copy(self.sources() & any_copy(drive)).next().unwrap_or(0)
+    }
+
+    /// Whether this drive's bytes would have to be moved, as a shard's lie elsewhere in their pages than a loose file's.
+    pub fn is_misaligned_on(&self, drive: usize) -> bool {
+        self.buffer.is_some() && is_loose(self.first) != is_loose(self.copy_on(drive))
+    }
+
+    pub fn allocated(&mut self, slab: Slab) {
+        self.slab = Some(slab);
+        self.is_allocating = false;
+    }
+
+    /// Its next part, or else the memory that it needs first.
+    pub fn take(&mut self, catalog: &Catalog, drive: usize, bytes: u64) -> std::result::Result<Transfer, Allocation> {
+        let part = self.request.part;
+        let copy = self.copy_on(drive);
         let buffer = match &self.buffer {
             Some(buffer) => buffer.clone(),
             None => {
+                let len = slab_len(self.len as u64);
+                let Some(slab) = self.slab.take().or_else(|| self.request.slabs.take_free(len)) else {
+                    self.is_allocating = true;
+                    return Err(Allocation { read: self.id, slabs: self.request.slabs.clone(), len });
+                };
                 self.first = copy;
-                self.buffer
-                    .insert(ReadBuffer::new(&self.request.slabs, catalog.locate(part, copy).1, self.len as u64)?)
-                    .clone()
+                self.buffer.insert(ReadBuffer::new(slab, catalog.locate(part, copy).1, self.len)).clone()
             }
         };
         let (piece, bytes) = (&catalog.pieces[part.piece], self.taken..buffer.cut(self.taken, bytes));

@@ -1,17 +1,27 @@
 //! All the reads that are waiting or under way, and the state of the drives.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::drive_stats::{DriveStats, STRIKES};
-use super::pending::{PendingRead, ReadRequest, Verdict};
+use super::pending::{Allocation, PendingRead, ReadRequest, Verdict};
 use super::schedule::{Claim, Rank, pick};
+use super::slab::Slab;
 use super::transfer::{ReadBuffer, Sample, Transfer};
 use crate::catalog::{Copies, Part, any_copy, drive_of, each_copy};
 use crate::{Catalog, Result, StorageError};
 
 /// How long past ten times its due a read may take, if there is another copy to go to and if there is none.
 const PATIENCE: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(20)];
+
+/// Each choice of a read goes through all that are pending, so any more wait in the backlog.
+const MOST_PENDING: usize = 48;
+
+pub enum Work {
+    Allocate(Allocation),
+    Read(u64, Transfer),
+}
 
 struct Reading {
     id: u64,
@@ -20,11 +30,15 @@ struct Reading {
     bytes: usize,
     started: Instant,
     due: Duration,
+    /// The drive is done with it, and it is being checked.
+    has_landed: bool,
 }
 
 pub struct ReadQueue {
     catalog: Arc<Catalog>,
     pending: Vec<PendingRead>,
+    /// By rank, piece and id.
+    backlog: BTreeMap<(Rank, usize, u64), ReadRequest>,
     reading: Vec<Reading>,
     pub drive_stats: Vec<DriveStats>,
     /// With any read under way.
@@ -40,6 +54,7 @@ impl ReadQueue {
         Self {
             catalog,
             pending: Vec::new(),
+            backlog: BTreeMap::new(),
             reading: Vec::new(),
             drive_stats,
             busy: Duration::ZERO,
@@ -51,24 +66,45 @@ impl ReadQueue {
     /// Comes before any other call.
     pub fn advance(&mut self) {
         let now = Instant::now();
-        self.busy += if self.reading.is_empty() { Duration::ZERO } else { now - self.updated };
+        self.busy +=
+            if self.reading.iter().all(|reading| reading.has_landed) { Duration::ZERO } else { now - self.updated };
         self.updated = now;
         self.drive_stats.iter_mut().for_each(|stats| stats.advance(now));
-        self.pending.retain(PendingRead::is_wanted);
+        self.pending.retain(|read| read.request.is_wanted());
+        self.admit();
     }
 
     pub fn add(&mut self, request: ReadRequest) {
-        match PendingRead::new(&self.catalog, request) {
-            read if read.copies == 0 => {
-                drop(read.request.reply.send((read.request.part, Err(self.catalog.absent(read.request.part)))))
+        self.next_id += 1;
+        self.backlog.insert((request.rank, request.part.piece, self.next_id), request);
+        self.admit();
+    }
+
+    /// The backlog's first read gets in unless enough are pending that are as urgent.
+    fn admit(&mut self) {
+        while let Some(first) = self.backlog.first_entry() {
+            let (rank, _, id) = *first.key();
+            if self.pending.iter().filter(|read| read.request.rank <= rank).count() >= MOST_PENDING {
+                return;
             }
-            read => self.pending.push(read),
+            match PendingRead::new(&self.catalog, id, first.remove()) {
+                read if !read.request.is_wanted() => {}
+                read if read.copies == 0 => {
+                    let part = read.request.part;
+                    read.request.reply.send((part, Err(self.catalog.absent(part)))).ok();
+                }
+                read => self.pending.push(read),
+            }
         }
     }
 
     pub fn demand_guesses(&mut self) {
         let guesses = self.pending.iter_mut().filter(|read| matches!(read.request.rank, Rank::Guess(_)));
         guesses.for_each(|read| read.request.rank = Rank::Demand);
+        for ((_, piece, id), request) in self.backlog.split_off(&(Rank::Guess(0), 0, 0)) {
+            self.backlog.insert((Rank::Demand, piece, id), ReadRequest { rank: Rank::Demand, ..request });
+        }
+        self.admit();
     }
 
     /// The copies of all that is still to be handed out.
@@ -76,22 +112,28 @@ impl ReadQueue {
         self.pending.iter().filter(|read| read.left() > 0).fold(0, |copies, read| copies | read.sources())
     }
 
-    pub fn next(&mut self, drive: usize) -> Option<(u64, Transfer)> {
+    pub fn next(&mut self, drive: usize) -> Option<Work> {
         let resting = (0..self.drive_stats.len())
             .filter(|&drive| self.drive_stats[drive].is_resting())
             .fold(0, |all, drive| all | any_copy(drive));
         let claim = |read: &PendingRead| {
             let copies = Some(read.sources() & !resting).filter(|&awake| awake != 0).unwrap_or(read.sources());
-            Claim { rank: read.request.rank, copies, left: read.left() }
+            Claim { rank: read.request.rank, copies, left: read.left(), is_misaligned: read.is_misaligned_on(drive) }
         };
-        loop {
-            let open = self.pending.iter().enumerate().filter(|(_, read)| read.left() > 0);
-            let (indexes, claims): (Vec<_>, Vec<_>) = open.map(|(index, read)| (index, claim(read))).unzip();
-            let (chosen, bytes) = pick(drive, &self.drive_stats, &claims)?;
-            match self.pending[indexes[chosen]].take(&self.catalog, drive, bytes) {
-                Ok(transfer) => return Some((self.begin(drive, &transfer), transfer)),
-                Err(error) => self.deliver(indexes[chosen], Err(error)),
-            }
+        let open = self.pending.iter().enumerate().filter(|(_, read)| read.left() > 0);
+        let (indexes, claims): (Vec<_>, Vec<_>) = open.map(|(index, read)| (index, claim(read))).unzip();
+        let (chosen, bytes) = pick(drive, &self.drive_stats, &claims)?;
+        Some(match self.pending[indexes[chosen]].take(&self.catalog, drive, bytes) {
+            Ok(transfer) => Work::Read(self.begin(drive, &transfer), transfer),
+            Err(allocation) => Work::Allocate(allocation),
+        })
+    }
+
+    pub fn allocated(&mut self, id: u64, slab: Result<Slab>) {
+        let Some(read) = self.pending.iter().position(|read| read.id == id) else { return };
+        match slab {
+            Ok(slab) => self.pending[read].allocated(slab),
+            Err(error) => self.deliver(read, Err(error)),
         }
     }
 
@@ -107,6 +149,7 @@ impl ReadQueue {
             bytes,
             started: self.updated,
             due,
+            has_landed: false,
         });
         self.next_id
     }
@@ -118,12 +161,21 @@ impl ReadQueue {
             .position(|read| read.buffer.as_ref().is_some_and(|buffer| Arc::ptr_eq(buffer, &reading.buffer)))
     }
 
-    /// False if the read had been given up as stalled.
-    pub fn end(&mut self, id: u64, result: Result<Sample>) -> bool {
-        let Some(index) = self.reading.iter().position(|reading| reading.id == id) else { return false };
+    /// Frees the drive for another read. False if this one had been given up as stalled.
+    pub fn land(&mut self, id: u64, arrived: bool) -> bool {
+        let Some(reading) = self.reading.iter_mut().find(|reading| reading.id == id) else { return false };
+        reading.has_landed = true;
+        let took = arrived.then(|| self.updated - reading.started);
+        self.drive_stats[drive_of(reading.copy)].end(reading.bytes as u64, took);
+        true
+    }
+
+    /// Of a read that has landed.
+    pub fn end(&mut self, id: u64, result: Result<Sample>) {
+        let Some(index) = self.reading.iter().position(|reading| reading.id == id) else { return };
         let reading = self.reading.swap_remove(index);
-        self.drive_stats[drive_of(reading.copy)].end(reading.bytes as u64, result.is_ok());
-        let (Some(read), Reading { copy, bytes, .. }) = (self.pending_of(&reading), reading) else { return true };
+        let Some(read) = self.pending_of(&reading) else { return };
+        let Reading { copy, bytes, .. } = reading;
         match result.map_or_else(
             |error| Verdict::Faulty(copy, error),
             |sample| self.pending[read].arrive(&self.catalog, bytes, sample),
@@ -135,13 +187,13 @@ impl ReadQueue {
             }
             Verdict::Faulty(copy, error) => self.fail(read, copy, error),
         }
-        true
     }
 
     fn deliver(&mut self, read: usize, result: Result<deltafin_kernels::Bytes>) {
         let ReadRequest { part, reply, .. } = self.pending.remove(read).request;
         // A send fails only when nobody waits for it any more.
         reply.send((part, result)).ok();
+        self.admit();
     }
 
     fn fail(&mut self, read: usize, copy: Copies, error: StorageError) {
@@ -161,11 +213,11 @@ impl ReadQueue {
     pub fn give_up_stalled(&mut self) -> Option<usize> {
         let is_late = |reading: &Reading| {
             let is_only = self.pending_of(reading).is_some_and(|read| self.pending[read].copies == reading.copy);
-            self.updated - reading.started > PATIENCE[usize::from(is_only)] + 10 * reading.due
+            !reading.has_landed && self.updated - reading.started > PATIENCE[usize::from(is_only)] + 10 * reading.due
         };
         let reading = self.reading.swap_remove(self.reading.iter().position(is_late)?);
         let stats = &mut self.drive_stats[drive_of(reading.copy)];
-        stats.end(reading.bytes as u64, false);
+        stats.end(reading.bytes as u64, None);
         stats.strike(STRIKES);
         if let Some(read) = self.pending_of(&reading) {
             self.fail(read, reading.copy, self.stalled(self.pending[read].request.part, reading.copy));

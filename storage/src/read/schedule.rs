@@ -3,19 +3,20 @@
 //! Drives take work rather than being given it, so one that is slower than thought simply takes less. A layer waits for
 //! its slowest read, so towards the end reads are split, and a drive leaves to others what they would finish sooner.
 
-use super::drive_stats::DriveStats;
+use super::drive_stats::{DEEPEST, DriveStats};
 use crate::catalog::{Copies, any_copy};
 
-/// An expert of K3's is read whole, but no read holds up an urgent one for longer.
-const LONGEST_READ: u64 = 18 << 20;
-const LONGEST_GUESS: u64 = 2 << 20;
+/// A quarter of K3's expert. So experts land one after another, not all at a layer's end, and each is checked in parts.
+const LONGEST_READ: u64 = 4288 << 10;
+const LONGEST_GUESS: u64 = LONGEST_READ / 2;
 /// Shorter reads cost more in latency than they gain in balance.
-const SHORTEST_READ: u64 = 1 << 20;
-/// Two large reads in flight fill a drive. Small ones need more, up to these bytes.
-const LARGE_READS: usize = 2;
-const SMALL_READS_BYTES: u64 = 6 << 20;
+const SHORTEST_READ: u64 = 512 << 10;
+/// A thread's checksum and scan beside other work, in bytes a second.
+const CHECKING: f64 = 5e9;
+/// A read's check may take this share of the time that the layer's reads still need.
+const TAPER: f64 = 0.7;
 /// Of its share of the remaining bytes, a drive takes this much at once, and leaves the rest to correct errors with.
-const BOLDNESS: f64 = 0.6;
+const BOLDNESS: f64 = 0.5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rank {
@@ -32,6 +33,12 @@ pub struct Claim {
     pub rank: Rank,
     pub copies: Copies,
     pub left: u64,
+    /// Whether the drive that is choosing would have to read it through a further buffer.
+    pub is_misaligned: bool,
+}
+
+pub fn has_room(drive: &DriveStats) -> bool {
+    drive.reads < DEEPEST && drive.in_flight + SHORTEST_READ <= drive.depth() as u64 * LONGEST_READ
 }
 
 fn holders(copies: Copies, drive_stats: &[DriveStats]) -> impl Iterator<Item = (usize, &DriveStats)> + Clone {
@@ -41,7 +48,7 @@ fn holders(copies: Copies, drive_stats: &[DriveStats]) -> impl Iterator<Item = (
 /// The index of a claim, and how many of its bytes to read.
 pub fn pick(drive: usize, drive_stats: &[DriveStats], claims: &[Claim]) -> Option<(usize, u64)> {
     let own = &drive_stats[drive];
-    if own.reads >= LARGE_READS && own.in_flight >= SMALL_READS_BYTES {
+    if !has_room(own) {
         return None;
     }
     let held = || claims.iter().enumerate().filter(|(_, claim)| claim.copies & any_copy(drive) != 0);
@@ -49,7 +56,7 @@ pub fn pick(drive: usize, drive_stats: &[DriveStats], claims: &[Claim]) -> Optio
     let (longest, peers) = match rank {
         Rank::Demand => (LONGEST_READ, Rank::Demand),
         Rank::Ahead(_) => (LONGEST_READ, Rank::Ahead(u64::MAX)),
-        Rank::Guess(_) if own.reads < LARGE_READS => (LONGEST_GUESS, Rank::Guess(usize::MAX)),
+        Rank::Guess(_) if own.reads < own.depth() => (LONGEST_GUESS, Rank::Guess(usize::MAX)),
         Rank::Guess(_) => return None,
     };
     let rivals = || claims.iter().filter(|claim| claim.rank <= peers);
@@ -66,7 +73,12 @@ pub fn pick(drive: usize, drive_stats: &[DriveStats], claims: &[Claim]) -> Optio
         others.map(|(holder, _)| busy_for[holder]).fold(f64::INFINITY, f64::min)
     };
     let urgent = held().filter(|(_, claim)| claim.rank == rank).map(|(index, claim)| (index, claim, help_in(claim)));
-    let (index, claim, help_in) = urgent.reduce(|best, next| if next.2 > best.2 { next } else { best })?;
+    let merit = |&(_, claim, help_in): &(usize, &Claim, f64)| (help_in, !claim.is_misaligned);
+    let (index, claim, help_in) = urgent.reduce(|best, next| if merit(&next) > merit(&best) { next } else { best })?;
+    // The last reads are short, so that their checks end soon after the drives do.
+    let seconds_left = rivals().map(|rival| rival.left).sum::<u64>() as f64 / speed_of(claim.copies);
+    let checkable = (TAPER * seconds_left * CHECKING) as u64;
+    let longest = if rank == Rank::Demand { checkable.clamp(SHORTEST_READ, longest) } else { longest };
     let rounded = |bytes: u64| if bytes + SHORTEST_READ > claim.left { claim.left } else { bytes };
     if help_in.is_infinite() {
         return Some((index, rounded(longest)));
@@ -95,37 +107,54 @@ mod tests {
     const EXPERT: u64 = 17_547_264;
     const SPEEDS: [f64; 4] = [13.6e9, 7.1e9, 7.1e9, 5.7e9];
 
-    /// Drives whose speeds must be learned read layers of 16 experts. Gives the share of their summed speed.
-    fn simulate(speeds: &[f64], mut copies: impl FnMut(usize) -> Copies) -> f64 {
-        let (start, mut seconds, mut bytes) = (Instant::now(), 0.0, 0);
+    fn demand(copies: Copies) -> Claim {
+        Claim { rank: Rank::Demand, copies, left: EXPERT, is_misaligned: false }
+    }
+
+    fn simulate(speeds: &[f64], copies: impl FnMut(usize) -> Copies) -> f64 {
+        simulate_arrays(speeds, 1, copies)
+    }
+
+    /// Drives whose speeds must be learned read layers of 16 experts. Each has `members` that take whole reads. A layer
+    /// ends with its last check. Gives the share of their summed speed.
+    fn simulate_arrays(speeds: &[f64], members: usize, mut copies: impl FnMut(usize) -> Copies) -> f64 {
+        let start = Instant::now();
         let mut drive_stats: Vec<_> = speeds.iter().map(|_| DriveStats::new(None, start)).collect();
+        let mut busy_until = vec![vec![0.0f64; members]; speeds.len()];
+        let (mut seconds, mut bytes) = (0.0, 0);
         for _ in 0..200 {
-            let mut claims = Vec::from_iter((0..16).map(|expert| Claim {
-                rank: Rank::Demand,
-                copies: copies(expert),
-                left: EXPERT,
-            }));
-            // Each read's drive, bytes and end.
-            let mut reads: Vec<(usize, u64, f64)> = Vec::new();
+            let mut claims = Vec::from_iter((0..16).map(|expert| demand(copies(expert))));
+            // Each read's drive, bytes, start and end.
+            let mut reads: Vec<(usize, u64, f64, f64)> = Vec::new();
+            let mut checked = 0.0f64;
             loop {
-                for drive in (0..speeds.len()).cycle().take(4 * speeds.len()) {
+                drive_stats.iter_mut().for_each(|stats| stats.advance(start + Duration::from_secs_f64(seconds)));
+                for drive in (0..speeds.len()).cycle().take(DEEPEST * speeds.len()) {
                     let Some((index, take)) = pick(drive, &drive_stats, &claims) else { continue };
-                    let free =
-                        reads.iter().filter(|read| read.0 == drive).map(|read| read.2).fold(seconds + 50e-6, f64::max);
-                    reads.push((drive, take, free + take as f64 / speeds[drive]));
+                    let free = busy_until[drive].iter_mut().min_by(|a, b| a.total_cmp(b)).unwrap();
+                    *free = free.max(seconds + 50e-6) + take as f64 * members as f64 / speeds[drive];
+                    reads.push((drive, take, seconds, *free));
                     drive_stats[drive].begin(take);
                     claims[index].left -= take;
                     claims.retain(|claim| claim.left > 0);
                 }
-                reads.sort_by(|a, b| b.2.total_cmp(&a.2));
-                let Some((drive, take, end)) = reads.pop() else { break };
+                reads.sort_by(|a, b| b.3.total_cmp(&a.3));
+                let Some((drive, take, began, end)) = reads.pop() else { break };
                 (seconds, bytes) = (end, bytes + take);
-                drive_stats.iter_mut().for_each(|stats| stats.advance(start + Duration::from_secs_f64(seconds)));
-                drive_stats[drive].end(take, true);
+                checked = checked.max(end + take as f64 / CHECKING);
+                drive_stats[drive].advance(start + Duration::from_secs_f64(end));
+                drive_stats[drive].end(take, Some(Duration::from_secs_f64(end - began)));
             }
             assert!(claims.is_empty());
+            seconds = checked;
         }
         bytes as f64 / seconds / speeds.iter().sum::<f64>()
+    }
+
+    #[test]
+    fn an_array_of_eight_is_found_to_need_a_deep_queue() {
+        let share = simulate_arrays(&[36e9], 8, |_| any_copy(0));
+        assert!(share > 0.9, "{share}");
     }
 
     #[test]
@@ -145,8 +174,8 @@ mod tests {
     fn demand_goes_before_the_trunk_and_the_trunk_before_guesses() {
         let drive_stats = [DriveStats::new(None, Instant::now())];
         let ranks = [Rank::Guess(0), Rank::Ahead(5), Rank::Ahead(4), Rank::Demand];
-        let claims = ranks.map(|rank| Claim { rank, copies: any_copy(0), left: EXPERT });
+        let claims = ranks.map(|rank| Claim { rank, ..demand(any_copy(0)) });
         let picks = [1, 2, 3, 4].map(|count| pick(0, &drive_stats, &claims[..count]).unwrap());
-        assert_eq!(picks, [(0, LONGEST_GUESS), (1, EXPERT), (2, EXPERT), (3, EXPERT)]);
+        assert_eq!(picks, [(0, LONGEST_GUESS), (1, LONGEST_READ), (2, LONGEST_READ), (3, LONGEST_READ)]);
     }
 }

@@ -38,16 +38,29 @@ struct Area {
 }
 
 struct Pool {
+    /// `None` for slabs of a few sizes, which are made in batches and all kept.
+    capacity: Option<u64>,
     /// The longest unused first.
     free: Vec<Area>,
     /// Of all slabs, free or not.
     bytes: u64,
 }
 
+impl Pool {
+    /// The free areas that must go for the rest to fit.
+    fn surplus(&mut self) -> Vec<Area> {
+        let mut surplus = Vec::new();
+        while self.capacity.is_some_and(|capacity| self.bytes > capacity) && !self.free.is_empty() {
+            self.bytes -= self.free[0].bytes.len() as u64;
+            surplus.push(self.free.remove(0));
+        }
+        surplus
+    }
+}
+
+/// Mapping, pinning and their undoing are slow, so none is done under the pool's lock.
 #[derive(Clone)]
 pub struct Slabs {
-    /// `None` for slabs of a few sizes, which are made in batches and all kept.
-    capacity: Option<u64>,
     pool: Arc<Mutex<Pool>>,
     /// Weak, since a device holds the slabs that it is copying from.
     device: Option<Weak<dyn Device>>,
@@ -56,11 +69,15 @@ pub struct Slabs {
 impl Slabs {
     /// Slabs that are used again, as far as they fit in the capacity with those in use.
     pub fn new(capacity: u64) -> Self {
-        Self { capacity: Some(capacity), ..Self::uniform() }
+        Self::with_capacity(Some(capacity))
     }
 
     pub fn uniform() -> Self {
-        Self { capacity: None, pool: Arc::new(Mutex::new(Pool { free: Vec::new(), bytes: 0 })), device: None }
+        Self::with_capacity(None)
+    }
+
+    fn with_capacity(capacity: Option<u64>) -> Self {
+        Self { pool: Arc::new(Mutex::new(Pool { capacity, free: Vec::new(), bytes: 0 })), device: None }
     }
 
     /// In memory that the device can copy straight from.
@@ -72,29 +89,56 @@ impl Slabs {
         self.pool.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn take(&self, len: usize) -> Result<Slab> {
+    /// One that needs no new memory, if there is one.
+    pub fn take_free(&self, len: usize) -> Option<Slab> {
         let mut pool = self.pool();
-        if let Some(index) = pool.free.iter().rposition(|area| area.bytes.len() == len) {
-            return Ok(Slab { area: Some(pool.free.remove(index)), home: self.clone() });
+        let index = pool.free.iter().rposition(|area| area.bytes.len() == len)?;
+        Some(Slab { area: Some(pool.free.remove(index)), home: self.clone() })
+    }
+
+    pub fn take(&self, len: usize) -> Result<Slab> {
+        if let Some(slab) = self.take_free(len) {
+            return Ok(slab);
         }
-        while self.capacity.is_some_and(|capacity| pool.bytes + len as u64 > capacity) && !pool.free.is_empty() {
-            pool.bytes -= pool.free.remove(0).bytes.len() as u64;
-        }
-        let count = if self.capacity.is_none() { (BATCH_BYTES / len).max(1) } else { 1 };
+        let mut pool = self.pool();
+        let count = if pool.capacity.is_none() { (BATCH_BYTES / len).max(1) } else { 1 };
+        pool.bytes += (count * len) as u64;
+        let surplus = pool.surplus();
+        drop(pool);
+        drop(surplus);
+
+        let mut areas = self.map(count, len).inspect_err(|_| self.pool().bytes -= (count * len) as u64)?;
+        let area = areas.pop();
+        self.pool().free.extend(areas);
+        Ok(Slab { area, home: self.clone() })
+    }
+
+    fn map(&self, count: usize, len: usize) -> Result<Vec<Area>> {
         let failed = |cause| StorageError::System { what: format!("allocate {len} bytes for weights"), cause };
         let map = Arc::new(MmapRaw::from(MmapOptions::new().len(count * len).map_anon().map_err(failed)?));
-        // Only a hint: huge pages make both the reads and the products faster.
+        // Only hints. Huge pages make both the reads and the products faster, and pages that are there already keep
+        // neither the drive nor the card's driver waiting.
         #[cfg(target_os = "linux")]
-        let _ = map.advise(memmap2::Advice::HugePage);
+        {
+            map.advise(memmap2::Advice::HugePage).ok();
+            if self.device.is_some() && count == 1 {
+                map.advise(memmap2::Advice::PopulateWrite).ok();
+            }
+        }
         let pin = self.device.as_ref().and_then(|device| device.upgrade()?.pin(map.clone())).map(Arc::new);
-        pool.bytes += (count * len) as u64;
-        pool.free.extend((0..count).rev().map(|index| Area {
+        let area = |index| Area {
             map: map.clone(),
             pin: pin.clone(),
             is_touched: false,
             bytes: index * len..(index + 1) * len,
-        }));
-        Ok(Slab { area: pool.free.pop(), home: self.clone() })
+        };
+        Ok((0..count).rev().map(area).collect())
+    }
+
+    /// No slab is used again.
+    pub fn close(&self) {
+        self.pool().capacity = Some(0);
+        self.release(0);
     }
 
     /// Gives the system the memory of unused slabs, but for the last used `kept` bytes of them.
@@ -116,7 +160,6 @@ impl Slabs {
         };
         let surplus = Vec::from_iter(pool.free.extract_if(.., is_surplus));
         pool.bytes -= surplus.iter().map(|area| area.bytes.len() as u64).sum::<u64>();
-        // Unpinning is slow, and the readers need the lock.
         drop(pool);
     }
 }
@@ -149,9 +192,11 @@ impl Slab {
 
 impl Drop for Slab {
     fn drop(&mut self) {
-        let (mut pool, Some(area)) = (self.home.pool(), self.area.take()) else { return };
-        if self.home.capacity.is_some_and(|capacity| pool.bytes > capacity) {
+        let Some(area) = self.area.take() else { return };
+        let mut pool = self.home.pool();
+        if pool.capacity.is_some_and(|capacity| pool.bytes > capacity) {
             pool.bytes -= area.bytes.len() as u64;
+            drop(pool);
         } else {
             pool.free.push(Area { is_touched: true, ..area });
         }

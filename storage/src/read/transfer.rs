@@ -31,9 +31,9 @@ impl AsRef<[u8]> for FilledBuffer {
 }
 
 impl ReadBuffer {
-    pub fn new(slabs: &Slabs, offset: u64, len: u64) -> Result<Arc<Self>> {
+    pub fn new(slab: Slab, offset: u64, len: usize) -> Arc<Self> {
         let lead = offset as usize % PAGE;
-        Ok(Arc::new(Self { slab: slabs.take(slab_len(len))?, bytes: lead..lead + len as usize }))
+        Arc::new(Self { slab, bytes: lead..lead + len })
     }
 
     /// The end of a read of about `bytes` from `from`: reads must not share a page.
@@ -70,7 +70,7 @@ pub struct Transfer {
 impl Transfer {
     /// # Safety
     /// The ends of its bytes must be the run's or [cuts](ReadBuffer::cut), and no other transfer may have any of them.
-    pub unsafe fn run(&self, catalog: &Catalog, access: &Access) -> Result<Sample> {
+    pub unsafe fn read(&self, catalog: &Catalog, access: &Access) -> Result<&[u8]> {
         let (path, offset, file_len) = catalog.locate(self.part, self.copy);
         let complain =
             |at: usize, problem: &dyn std::fmt::Display| catalog.complain(self.part, self.copy, at as u64, problem);
@@ -101,9 +101,13 @@ impl Transfer {
                 target.copy_from_slice(&bounce.all()[place]);
             }
         }
-        let data = &pages[start % PAGE..][..self.bytes.len()];
+        Ok(&pages[start % PAGE..][..self.bytes.len()])
+    }
+
+    /// `data` is what it read.
+    pub fn check(&self, catalog: &Catalog, data: &[u8]) -> Result<Sample> {
         if let Some(at) = nan_scale(catalog, self.part, self.bytes.start, data) {
-            return Err(complain(at, &"holds the scale 255 (NaN)"));
+            return Err(catalog.complain(self.part, self.copy, at as u64, "holds the scale 255 (NaN)"));
         }
         let mut sum = crc32fast::Hasher::new();
         sum.update(if self.sums { data } else { &[] });

@@ -29,7 +29,7 @@ pub fn derive(
             piece: pieces.len() + index,
             stored,
             may_round: false,
-            packs: false,
+            packing: None,
             original: Some((member.piece, member.stored)),
         };
         loose_files.piece(name, Kind::Derived, [Span { shard: 0, offset: 0, len: stored.scales().end as u64 }].into())

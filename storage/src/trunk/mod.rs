@@ -1,10 +1,12 @@
 //! The weights that every pass needs: in memory, streamed through a ring, or read by row.
 
 pub mod int8;
+mod packing;
 mod ring;
 mod rows;
 
 use std::collections::HashMap;
+use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -14,6 +16,7 @@ use crate::catalog::{Kind, Part, Stored};
 use crate::read::{Readers, release_heap, slab_len};
 use crate::residency::Home;
 use crate::{Residency, Result, StorageError, Weight};
+pub(crate) use packing::{USUAL_SAVING, sample_saving};
 use ring::Ring;
 pub(crate) use rows::ROW_CACHE_BYTES;
 use rows::Rows;
@@ -24,7 +27,8 @@ pub struct Member {
     pub piece: usize,
     pub stored: Stored,
     pub may_round: bool,
-    pub packs: bool,
+    /// The share of its bytes that packing is expected to save, if it is to be packed.
+    pub packing: Option<f64>,
     /// What it is the rounded form of.
     pub original: Option<(usize, Stored)>,
 }
@@ -37,32 +41,32 @@ impl Member {
             && self.stored.cols >= 256
     }
 
-    /// A quarter, less room for the steps that escape.
     pub fn expected_saving(&self) -> u64 {
-        if self.packs { self.stored.values().len() as u64 / 200 * 47 } else { 0 }
+        (self.packing.unwrap_or(0.0) * self.stored.values().len() as f64) as u64
     }
 }
 
-/// Of tensors that have been read and are waiting to be packed or uploaded, besides the first.
-const LOAD_AHEAD_BYTES: u64 = 96 << 20;
+/// The least and the most of tensors that are read while another is packed or uploaded.
+const LOAD_AHEAD_BYTES: (u64, u64) = (96 << 20, 1 << 30);
 
 /// Each member comes with whether it goes to the card. Those go first and the largest next, so that the forms in which
 /// they are read are gone before memory fills. The result is by piece, with whether packing saved what
-/// was expected.
+/// was expected. `spare` is memory that has no other use meanwhile.
 fn load_resident(
     device: &dyn Device,
     readers: &Readers,
     mut members: Vec<(Member, bool)>,
+    spare: u64,
 ) -> Result<(HashMap<usize, Matrix>, bool)> {
     members.sort_by_key(|(member, on_card)| std::cmp::Reverse((*on_card, member.stored.values().len())));
     let parts = Vec::from_iter(members.iter().map(|(member, _)| Part { piece: member.piece, run: 0 }));
     let (mut matrices, mut saved) = (HashMap::new(), 0);
-    let ahead =
-        if members.iter().any(|(member, on_card)| member.packs || *on_card) { LOAD_AHEAD_BYTES } else { u64::MAX };
+    let is_converted = members.iter().any(|(member, on_card)| member.packing.is_some() || *on_card);
+    let ahead = if is_converted { (spare / 2).clamp(LOAD_AHEAD_BYTES.0, LOAD_AHEAD_BYTES.1) } else { u64::MAX };
     readers.read_each(&parts, ahead, &mut |index, bytes| {
         let (member, on_card) = members[index];
         let plain = member.stored.matrix(&[bytes]);
-        let packed = member.packs.then(|| device.pack(&plain)).flatten();
+        let packed = member.packing.and_then(|_| device.pack(&plain));
         saved += packed.as_ref().map_or(0, |packed| plain.bytes() - packed.bytes());
         matrices.insert(member.piece, device.settle(packed.unwrap_or(plain), on_card)?);
         Ok(())
@@ -82,33 +86,36 @@ pub struct Trunk {
     groups: Vec<Vec<Held>>,
     ring: Option<Mutex<Ring>>,
     members: Vec<Vec<Member>>,
-    readers: Arc<Readers>,
+    /// All that they share is behind their own lock.
+    readers: AssertUnwindSafe<Arc<Readers>>,
     waited_for_earlier_rings: Duration,
 }
 
 impl Trunk {
     pub(crate) fn load(
-        device: &dyn Device,
+        device: &Arc<dyn Device>,
         readers: Arc<Readers>,
         members: Vec<Vec<Member>>,
         residency: &Residency,
+        spare: u64,
     ) -> Result<Self> {
         let unread = |member: &Member| match readers.catalog().pieces[member.piece].kind {
             Kind::Table { .. } => Held::Table(Mutex::new(Rows::new(readers.clone(), *member))),
             _ => Held::Streamed(0),
         };
         let groups = members.iter().map(|group| group.iter().map(unread).collect()).collect();
+        let readers = AssertUnwindSafe(readers);
         let mut trunk = Self { groups, ring: None, members, readers, waited_for_earlier_rings: Duration::ZERO };
-        if !trunk.load_staying(device, residency)? {
+        if !trunk.load_staying(&**device, residency, spare)? {
             return Err(StorageError::Unpackable);
         }
-        trunk.start_ring(residency.ring);
+        trunk.start_ring(device, residency.ring);
         Ok(trunk)
     }
 
     /// Moves groups between memory and the drives, so that their memory can be lent and taken back. After an error, the
     /// groups that were to be read are still streamed.
-    pub fn rearrange(&mut self, device: &dyn Device, residency: &Residency) -> Result<()> {
+    pub fn rearrange(&mut self, device: &Arc<dyn Device>, residency: &Residency) -> Result<()> {
         self.waited_for_earlier_rings = self.waited();
         self.ring = None;
         let leaving = self.groups.iter_mut().zip(&residency.homes).filter(|(_, home)| **home == Home::Drives);
@@ -116,19 +123,19 @@ impl Trunk {
             *held = Held::Streamed(0);
         }
         release_heap();
-        let loaded = self.load_staying(device, residency);
-        self.start_ring(residency.ring);
+        let loaded = self.load_staying(&**device, residency, 0);
+        self.start_ring(device, residency.ring);
         loaded.map(drop)
     }
 
     /// Reads what is to stay and isn't here yet. Says whether packing saved what was expected.
-    fn load_staying(&mut self, device: &dyn Device, residency: &Residency) -> Result<bool> {
+    fn load_staying(&mut self, device: &dyn Device, residency: &Residency, spare: u64) -> Result<bool> {
         let mut unread = Vec::new();
         for ((group, members), &home) in self.groups.iter().zip(&self.members).zip(&residency.homes) {
             let is_unread = |(held, _): &(&Held, _)| home != Home::Drives && matches!(held, Held::Streamed(_));
             unread.extend(group.iter().zip(members).filter(is_unread).map(|(_, &member)| (member, home == Home::Card)));
         }
-        let (mut matrices, is_packed_enough) = load_resident(device, &self.readers, unread)?;
+        let (mut matrices, is_packed_enough) = load_resident(device, &self.readers, unread, spare)?;
         for (held, member) in self.groups.iter_mut().flatten().zip(self.members.iter().flatten()) {
             if let Some(matrix) = matrices.remove(&member.piece) {
                 *held = Held::Resident(matrix);
@@ -138,7 +145,7 @@ impl Trunk {
     }
 
     /// Gives each streamed tensor its place in the cycle.
-    fn start_ring(&mut self, mut capacity: u64) {
+    fn start_ring(&mut self, device: &Arc<dyn Device>, mut capacity: u64) {
         let mut cycle = Vec::new();
         for (index, (group, members)) in self.groups.iter_mut().zip(&self.members).enumerate() {
             let mut bytes = 0;
@@ -151,7 +158,7 @@ impl Trunk {
             }
             capacity = capacity.max(bytes);
         }
-        self.ring = (!cycle.is_empty()).then(|| Mutex::new(Ring::new(self.readers.clone(), cycle, capacity)));
+        self.ring = (!cycle.is_empty()).then(|| Mutex::new(Ring::new(device, self.readers.clone(), cycle, capacity)));
     }
 
     /// Lends a weight until the matrix is dropped. Hold it no longer than its group is in use.
@@ -166,6 +173,11 @@ impl Trunk {
             (&Held::Streamed(place), Some(mut ring)) => ring.lease(place),
             _ => panic!("a table is lent only by the row"),
         }
+    }
+
+    /// A weight that is neither streamed nor a table. Unlike a lease, it may be looked at out of turn.
+    pub fn resident(&self, weight: Weight) -> Option<&Matrix> {
+        if let Held::Resident(matrix) = &self.groups[weight.group][weight.index] { Some(matrix) } else { None }
     }
 
     /// In all, for tensors that were still being read.

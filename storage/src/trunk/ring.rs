@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
-use deltafin_kernels::Matrix;
+use deltafin_kernels::{Device, Matrix};
 
 use super::Member;
 use crate::Result;
@@ -35,12 +35,12 @@ pub struct Ring {
 
 impl Ring {
     /// `capacity` holds the largest group, and less than all.
-    pub fn new(readers: Arc<Readers>, cycle: Vec<(usize, Member)>, capacity: u64) -> Self {
+    pub fn new(device: &Arc<dyn Device>, readers: Arc<Readers>, cycle: Vec<(usize, Member)>, capacity: u64) -> Self {
         Self {
             readers,
             cycle,
             capacity,
-            slabs: Slabs::new(capacity),
+            slabs: Slabs::new(capacity).pinned_for(device),
             coming: VecDeque::new(),
             next: 0,
             group_in_use: None,

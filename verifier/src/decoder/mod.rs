@@ -165,6 +165,15 @@ impl Architecture for Decoder {
         RowBytes { carried: 4 * stream, routed: if self.dims.routing.is_some() { 2 * stream } else { 0 } }
     }
 
+    fn attention_operations(&self) -> u64 {
+        (4 * self.dims.layers * self.dims.heads * self.dims.head_width) as u64
+    }
+
+    /// These models' trunks fit any card.
+    fn upcoming_weights(&self, _layer: usize) -> Vec<Weight> {
+        Vec::new()
+    }
+
     fn embed(&self, ops: Ops, tokens: &[u32]) -> Result<Buffer> {
         let mut rows = ops.embed(self.embedding, tokens)?;
         ops.device.scale(&mut rows, self.dims.factors.embedding)?;
@@ -187,7 +196,7 @@ impl Architecture for Decoder {
         let mut running = streams[0].clone();
         if let Some(experts) = self.experts(stack.layer).filter(|experts| stack.wants_a_guess(experts.index)) {
             let early = ops.norm(layer.feed_forward_norm, &running, dims.epsilon)?;
-            layer.feed_forward.route(ops, &early)?.inspect(|routes| stack.experts.guess(experts.index, routes));
+            layer.feed_forward.route(ops, &early)?.inspect(|routes| stack.guess(experts.index, routes));
         }
         let angles = self.angles(stack)?;
         let x = ops.norm(layer.attention_norm, &running, dims.epsilon)?;

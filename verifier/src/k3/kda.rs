@@ -52,6 +52,12 @@ impl KdaLayer {
         })
     }
 
+    /// The small ones first: handing them to the processor costs more than they take.
+    pub fn projections(&self) -> Vec<Weight> {
+        let [q, k, v] = self.qkv;
+        vec![self.decay_down, self.strength, self.decay_up, self.output, self.gate, q, k, v]
+    }
+
     /// From `x: [rows, hidden]` to the same shape.
     pub fn forward(&self, stack: &mut Stack, dims: &Dims, x: &Buffer) -> Result<Buffer> {
         let ops = stack.ops;

@@ -89,6 +89,10 @@ struct Layer {
 }
 
 impl Layer {
+    fn moe(&self) -> Option<&MoeLayer> {
+        if let FeedForward::Moe(moe) = &self.feed_forward { Some(moe) } else { None }
+    }
+
     /// The router and its reader are in the attention's group, since they also run before it, to guess.
     fn declare(layer: &mut Module, index: usize, dims: &Dims) -> Result<Self> {
         let attention_reader = Reader::declare(layer, "self_attention_res", "input_layernorm", dims.hidden)?;
@@ -162,6 +166,23 @@ impl Architecture for K3 {
         RowBytes { carried: (4 * (streams + 3) * self.dims.hidden) as u64, routed: 8 * self.dims.moe.latent as u64 }
     }
 
+    fn attention_operations(&self) -> u64 {
+        let MlaDims { heads, latent_rank, .. } = self.dims.mla;
+        let layers = self.dims.layer_is_kda.iter().filter(|&&is_kda| !is_kda).count();
+        (2 * layers * heads.count * (2 * latent_rank + heads.shared)) as u64
+    }
+
+    fn upcoming_weights(&self, layer: usize) -> Vec<Weight> {
+        let mut weights = Vec::from_iter(self.layers[layer].moe().into_iter().flat_map(|moe| [moe.down, moe.up]));
+        let Some(next) = self.layers.get(layer + 1) else { return [weights, vec![self.head]].concat() };
+        weights.extend(next.moe().map(|moe| moe.router.gate));
+        weights.extend(match &next.attention {
+            Attention::Kda(kda) => kda.projections(),
+            Attention::Mla(mla) => mla.projections(),
+        });
+        weights
+    }
+
     fn embed(&self, ops: Ops, tokens: &[u32]) -> Result<Buffer> {
         ops.embed(self.embedding, tokens)
     }
@@ -171,7 +192,7 @@ impl Architecture for K3 {
     }
 
     fn experts(&self, layer: usize) -> Option<ExpertLayer> {
-        let FeedForward::Moe(moe) = &self.layers[layer].feed_forward else { return None };
+        let moe = self.layers[layer].moe()?;
         Some(ExpertLayer { index: moe.experts, activation: self.dims.activation })
     }
 
@@ -185,10 +206,10 @@ impl Architecture for K3 {
             true => (streams, ops.device.zeros(x.rows(), dims.hidden)?),
             false => (finished, before.clone()),
         };
-        let moe = if let FeedForward::Moe(moe) = &layer.feed_forward { Some(moe) } else { None };
+        let moe = layer.moe();
         if let Some(moe) = moe.filter(|moe| stack.wants_a_guess(moe.experts)) {
             let early = layer.feed_forward_reader.read(ops, blocks, &running, dims.epsilon)?;
-            stack.experts.guess(moe.experts, &moe.router.route(ops, dims, &early)?);
+            stack.guess(moe.experts, &moe.router.route(ops, dims, &early)?);
             stack.lap(Stage::Routing);
         }
         ops.device.add(&mut running, &layer.attention.forward(stack, dims, &x)?, 1.0)?;

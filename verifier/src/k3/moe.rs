@@ -15,7 +15,7 @@ impl MoeDims {
 }
 
 pub struct MoeRouter {
-    gate: Weight,
+    pub gate: Weight,
     bias: Weight,
 }
 
@@ -35,10 +35,10 @@ impl MoeRouter {
 
 pub struct MoeLayer {
     pub router: MoeRouter,
-    down: Weight,
+    pub down: Weight,
     shared: Option<MlpWeights>,
     norm: Weight,
-    up: Weight,
+    pub up: Weight,
     pub experts: usize,
 }
 

@@ -1,4 +1,4 @@
-// Softmax attention over a paged cache, and the two halves of latent attention's absorbed form.
+// Softmax attention over a paged cache, for queries that are few or in small groups.
 
 constexpr int TILE_QUERIES = 4;
 
@@ -119,40 +119,4 @@ KERNEL attention_means(u64 count, float* out, Attention a) {
         total = fmaf(factors.y, sums[i % a.value_width], factors.x * total);
     }
     out[i] = total / mass.y;
-}
-
-struct Heads {
-    int count, plain, shared, value;
-};
-
-// Unlike `weight_at` it has no branches, so that many loads can be issued together.
-INLINE float bf16_at(const MatrixArgs& w, int row, int col) {
-    return __uint_as_float((u32)__ldg((const u16*)w.values + (u64)row * w.cols + col) << 16);
-}
-
-KERNEL absorb_keys(u64 count, float* out, MatrixArgs expansion, Heads heads, const float* queries) {
-    u64 i = thread_index(), place = i / (expansion.cols + heads.shared);
-    if (i >= count) return;
-    int column = i % (expansion.cols + heads.shared), first = place % heads.count * (heads.plain + heads.value);
-    const float* query = queries + place * (heads.plain + heads.shared);
-    float chain = 0.0f;
-    if (column >= expansion.cols) chain = query[heads.plain + column - expansion.cols];
-    else if (expansion.format == BF16)
-#pragma unroll 32
-        for (int k = 0; k < heads.plain; k++) chain = fmaf(query[k], bf16_at(expansion, first + k, column), chain);
-    else
-        for (int k = 0; k < heads.plain; k++) chain = fmaf(query[k], weight_at(expansion, first + k, column), chain);
-    out[i] = chain;
-}
-
-// Half a warp for each value.
-KERNEL expand_values(u64 count, float* out, MatrixArgs expansion, Heads heads, const float* latents) {
-    u64 i = thread_index() / LANES, place = i / heads.value;
-    if (thread_index() >= count) return;
-    int row = place % heads.count * (heads.plain + heads.value) + heads.plain + i % heads.value;
-    const float* x = latents + place * expansion.cols;
-    auto latent = [&](int k) { return x[k]; };
-    float sum = expansion.format == BF16 ? dot<16>(expansion.cols, [&](int k) { return bf16_at(expansion, row, k); }, latent)
-                                         : dot<2>(expansion.cols, [&](int k) { return weight_at(expansion, row, k); }, latent);
-    if (threadIdx.x % LANES == 0) out[i] = sum;
 }

@@ -5,11 +5,23 @@
 
 constexpr int TILE_ROWS = 128, TILE_TOKENS = 64, DEPTH_STEP = 8;
 
+// Some rows and tokens of a product, and their panels. The grid's third index chooses one.
+struct Panels {
+    ProductArgs job;
+    float *weights, *tokens;
+    int first_row, first_token, row_width, token_width, depth, unused;
+};
+
+struct PanelGroup {
+    Panels each[16];
+};
+
 // A block of 256 threads turns 32 columns of 64 rows. `load` gives four columns of a row.
 template <class Load>
 INLINE void fill_panel(float* panel, int width, int depth, int cols, float padding, Load load) {
     __shared__ float square[32][65];
     int first_row = blockIdx.y * 64, first_col = blockIdx.x * 32, end = (cols + LANES - 1) / LANES * LANES;
+    if (first_row >= width || first_col >= LANES * depth) return;
     for (int row = threadIdx.x / 8, col = threadIdx.x % 8 * 4; row < 64; row += 32) {
         float4 four = first_col + col < end ? load(first_row + row, first_col + col) : make_float4(padding, padding, padding, padding);
         square[col][row] = four.x, square[col + 1][row] = four.y, square[col + 2][row] = four.z, square[col + 3][row] = four.w;
@@ -28,9 +40,11 @@ INLINE float4 widen_stored(const MatrixArgs& w, int row, int col) {
     return widen<F>(step, step, scale, col % 32 / 4);
 }
 
-KERNEL panel_of_weights(MatrixArgs w, int first_row, float* panel, int width, int depth) {
-    fill_panel(panel, width, depth, w.cols, -0.0f, [&](int row, int col) {
-        row = min(first_row + row, w.rows - 1);
+KERNEL panel_of_weights(const __grid_constant__ PanelGroup group) {
+    const Panels& panels = group.each[blockIdx.z];
+    const MatrixArgs& w = panels.job.w;
+    fill_panel(panels.weights, panels.row_width, panels.depth, w.cols, -0.0f, [&](int row, int col) {
+        row = min(panels.first_row + row, w.rows - 1);
         if (w.cols % 32 == 0 && w.format == BF16) return widen_stored<BF16>(w, row, col);
         if (w.format == PACKED) return widen_stored<PACKED>(w, row, col);
         if (w.format == MXFP4) return widen_stored<MXFP4>(w, row, col);
@@ -39,17 +53,24 @@ KERNEL panel_of_weights(MatrixArgs w, int first_row, float* panel, int width, in
     });
 }
 
-KERNEL panel_of_tokens(ProductArgs job, int first_token, float* panel, int width, int depth) {
-    fill_panel(panel, width, depth, job.w.cols, 0.0f, [&](int token, int col) {
-        const float* x = input(job, min(first_token + token, job.tokens - 1));
+KERNEL panel_of_tokens(const __grid_constant__ PanelGroup group) {
+    const Panels& panels = group.each[blockIdx.z];
+    const ProductArgs& job = panels.job;
+    fill_panel(panels.tokens, panels.token_width, panels.depth, job.w.cols, 0.0f, [&](int token, int col) {
+        const float* x = input(job, min(panels.first_token + token, job.tokens - 1));
         auto at = [&](int k) { return k < job.w.cols ? x[k] : 0.0f; };
         return make_float4(at(col), at(col + 1), at(col + 2), at(col + 3));
     });
 }
 
 // Each of 128 threads has 8 rows by 8 tokens, as four squares that lie half a tile apart.
-KERNEL __launch_bounds__(128, 4) product_of_panels(ProductArgs job, int first_row, int first_token, const float* weights, int row_width,
-                                                   const float* tokens, int token_width, int depth) {
+KERNEL __launch_bounds__(128, 4) product_of_panels(const __grid_constant__ PanelGroup group) {
+    const Panels& panels = group.each[blockIdx.z];
+    const ProductArgs& job = panels.job;
+    const float *weights = panels.weights, *tokens = panels.tokens;
+    int row_width = panels.row_width, token_width = panels.token_width, depth = panels.depth;
+    if (blockIdx.y * TILE_ROWS >= row_width || blockIdx.x * TILE_TOKENS >= token_width) return;
+    if (panels.first_token + blockIdx.x * TILE_TOKENS >= job.tokens) return;
     constexpr int STAGES = 4;
     __shared__ __align__(16) float rows_in[STAGES][DEPTH_STEP][TILE_ROWS], tokens_in[STAGES][DEPTH_STEP][TILE_TOKENS];
     int thread = threadIdx.x, stages = LANES * depth / DEPTH_STEP;
@@ -100,12 +121,12 @@ KERNEL __launch_bounds__(128, 4) product_of_panels(ProductArgs job, int first_ro
     }
 #pragma unroll
     for (int t = 0; t < 8; t++) {
-        int token = first_token + blockIdx.x * TILE_TOKENS + own_token + t / 4 * (TILE_TOKENS / 2) + t % 4;
+        int token = panels.first_token + blockIdx.x * TILE_TOKENS + own_token + t / 4 * (TILE_TOKENS / 2) + t % 4;
         if (token >= job.tokens) continue;
         float* out = output(job, token);
 #pragma unroll
         for (int r = 0; r < 8; r++) {
-            int row = first_row + blockIdx.y * TILE_ROWS + own_row + r / 4 * (TILE_ROWS / 2) + r % 4;
+            int row = panels.first_row + blockIdx.y * TILE_ROWS + own_row + r / 4 * (TILE_ROWS / 2) + r % 4;
             if (row < job.w.rows) out[row] = scaled(job.w, row, chains[8 * t + r]);
         }
     }

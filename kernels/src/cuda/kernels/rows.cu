@@ -1,12 +1,17 @@
 // Operations that treat each row alone and multiply no matrix. Unless said otherwise a thread has one value.
 
+template <int N>
 struct Words {
-    u32 each[64];
+    u32 each[N];
 };
 
-KERNEL put(u64 count, u32* to, const __grid_constant__ Words words) {
-    if (thread_index() < count) to[thread_index()] = words.each[thread_index()];
-}
+#define PUT(N) \
+    KERNEL put_##N(u64 count, u32* to, const __grid_constant__ Words<N> words) { \
+        if (thread_index() < count) to[thread_index()] = words.each[thread_index()]; \
+    }
+
+PUT(64)
+PUT(960)
 
 KERNEL copy_block(u64 count, float* to, int to_stride, const float* from, int from_stride, int width) {
     u64 i = thread_index();
@@ -70,11 +75,19 @@ KERNEL gather(u64 count, float* out, const float* x, const u32* rows, int width)
     if (i < count) out[i] = x[(u64)rows[i / width] * width + i % width];
 }
 
-KERNEL scatter_add(u64 count, float* total, const float* x, const u32* rows, const float* factors, int width) {
-    u64 i = thread_index();
-    if (i >= count) return;
-    float* sum = total + (u64)rows[i / width] * width + i % width;
-    *sum = fmaf(factors[i / width], x[i], *sum);
+struct Term {
+    u32 row, source;
+    float factor;
+};
+
+// The terms are sorted by their rows. A thread for each column of a term; a row's first term takes the others too.
+KERNEL scatter_add(u64 count, float* total, const float* x, const Term* terms, int width) {
+    u32 term = thread_index() / width, column = thread_index() % width, end = count / width;
+    if (term >= end || (term > 0 && terms[term - 1].row == terms[term].row)) return;
+    u32 row = terms[term].row;
+    float sum = total[(u64)row * width + column];
+    for (; term < end && terms[term].row == row; term++) sum = fmaf(terms[term].factor, x[(u64)terms[term].source * width + column], sum);
+    total[(u64)row * width + column] = sum;
 }
 
 // A block for each piece.

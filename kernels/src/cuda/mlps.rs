@@ -1,0 +1,94 @@
+//! MLPs on the card, dense and routed.
+
+use super::products::{ProductArgs, TOKEN_BLOCK};
+use super::weights::MatrixArgs;
+use super::{Cuda, Result, address};
+use crate::{Activation, Buffer, ExpertRows, Matrix};
+
+/// Of the experts that are uploaded and multiplied together. Fewer would leave most of a large card idle.
+pub const EXPERT_UPLOAD_BYTES: u64 = 160 << 20;
+
+impl Cuda {
+    /// Those on the card go first and together. The others go some at a time, each lot computed while the next is copied.
+    pub(super) fn experts_on_card(
+        &self,
+        experts: &[&ExpertRows],
+        activation: Activation,
+        x: &Buffer,
+        results: &mut Buffer,
+    ) -> Result<()> {
+        let (near, far): (Vec<&ExpertRows>, Vec<_>) = experts.iter().partition(|expert| expert.mlp.gate.is_on_card());
+        let at_once = far.first().map_or(1, |expert| EXPERT_UPLOAD_BYTES / (3 * expert.mlp.gate.bytes()).max(1));
+        [&near[..]]
+            .into_iter()
+            .chain(far.chunks(at_once.max(1) as usize))
+            .try_for_each(|some| self.together(some, activation, x, results))
+    }
+
+    fn together(
+        &self,
+        experts: &[&ExpertRows],
+        activation: Activation,
+        x: &Buffer,
+        results: &mut Buffer,
+    ) -> Result<()> {
+        let Some(inner) = experts.first().map(|expert| expert.mlp.gate.rows()) else { return Ok(()) };
+        let shape = |matrix: &Matrix| (matrix.rows(), matrix.cols());
+        for ExpertRows { mlp, choices } in experts {
+            assert_eq!(
+                [&mlp.gate, &mlp.up, &mlp.down].map(shape),
+                [(inner, x.width()), (inner, x.width()), (results.width(), inner)]
+            );
+            assert!(results.rows().is_multiple_of(x.rows()) && choices.iter().all(|&choice| choice < results.rows()));
+        }
+        let matrices = self.on_card(&Vec::from_iter(
+            experts.iter().flat_map(|ExpertRows { mlp, .. }| [&mlp.gate, &mlp.up, &mlp.down]),
+        ))?;
+        let (per_row, out) = ((results.rows() / x.rows()) as u32, self.writable(results)?);
+        let (is_situ, caps) = match activation {
+            Activation::Silu => (0usize, [0.0f32; 2]),
+            Activation::Situ { gate_cap, up_cap } => (1, [gate_cap, up_cap]),
+        };
+
+        let mut pieces = experts
+            .iter()
+            .zip(matrices.chunks(3))
+            .flat_map(|(expert, mlp)| expert.choices.chunks(TOKEN_BLOCK).map(move |some| (mlp, some)))
+            .peekable();
+        while pieces.peek().is_some() {
+            let (mut batch, mut choices) = (Vec::new(), Vec::new());
+            while let Some((mlp, some)) = pieces.next_if(|(_, some)| choices.len() + some.len() <= TOKEN_BLOCK) {
+                batch.push((mlp, choices.len() as u64, some.len()));
+                choices.extend(some.iter().map(|&choice| choice as u32));
+            }
+            let (list, gates, ups) =
+                (self.list(&choices)?, self.blank(choices.len(), inner)?, self.blank(choices.len(), inner)?);
+            let (mut inward, mut outward) = (Vec::new(), Vec::new());
+            for (mlp, first, tokens) in batch {
+                let (choices, hidden) =
+                    (list.address + 4 * first, [&gates, &ups].map(|values| address(values) + 4 * first * inner as u64));
+                inward.extend([0, 1].map(|part| ProductArgs {
+                    choices,
+                    gather: per_row,
+                    ..ProductArgs::new(MatrixArgs::of(&mlp[part]), address(x), hidden[part], tokens)
+                }));
+                outward.push(ProductArgs {
+                    choices,
+                    scatter: 1,
+                    ..ProductArgs::new(MatrixArgs::of(&mlp[2]), hidden[0], out, tokens)
+                });
+            }
+            // SAFETY: the shapes and the choices were checked, and each token has a row of both hidden buffers.
+            unsafe {
+                self.multiply(inward)?;
+                self.for_each(
+                    "activate",
+                    choices.len() * inner,
+                    &[&address(&gates), &address(&ups), &is_situ, &caps[0], &caps[1]],
+                )?;
+                self.multiply(outward)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,69 @@
+//! How fast the bus and the processor are, which decides who multiplies the weights that aren't on the card.
+
+use std::time::Instant;
+
+use bytes::Bytes;
+
+use super::{Cuda, Result};
+use crate::{Buffer, Device, Format, Matrix};
+
+const SIDE: usize = 2048;
+/// More than the processor's caches hold.
+const LARGE_BYTES: usize = 256 << 20;
+const TOKENS: usize = 16;
+
+/// In bytes and operations a second, as measured.
+#[derive(Clone, Copy, Debug)]
+pub struct Rates {
+    pub upload: f64,
+    processor_bytes: f64,
+    /// MXFP4 takes more instructions a byte.
+    processor_expert_bytes: f64,
+    processor_operations: f64,
+}
+
+impl Rates {
+    /// The processor's, when it has nothing else to do.
+    pub(super) fn job_seconds(&self, weights: &[&Matrix], tokens: usize) -> f64 {
+        weights.iter().map(|matrix| self.processor_seconds(matrix, tokens)).sum()
+    }
+
+    fn processor_seconds(&self, matrix: &Matrix, tokens: usize) -> f64 {
+        let rate = if matrix.format == Format::Mxfp4 { self.processor_expert_bytes } else { self.processor_bytes };
+        let operations = 2 * matrix.rows() * matrix.cols() * tokens;
+        (matrix.bytes() as f64 / rate).max(operations as f64 / self.processor_operations)
+    }
+}
+
+fn best_rate(amount: u64, work: impl Fn() -> Result<()>) -> Result<f64> {
+    (0..3).try_fold(0.0, |best: f64, _| {
+        let start = Instant::now();
+        work().map(|()| best.max(amount as f64 / start.elapsed().as_secs_f64()))
+    })
+}
+
+impl Cuda {
+    /// Measured when first needed. Ask before any work, as a busy machine measures badly.
+    pub fn rates(&self) -> Result<Rates> {
+        if let Some(rates) = self.rates.get() {
+            return Ok(*rates);
+        }
+        let bytes = Bytes::from(vec![0x3c; LARGE_BYTES]);
+        let matrix = |format: Format, len: usize| {
+            let rows = len / format.bytes(SIDE);
+            Matrix::new(format, rows, SIDE, bytes.slice(..len), vec![120; rows * format.scale_bytes(SIDE)].into())
+        };
+        let small = self.settled(matrix(Format::Bf16, 2 * SIDE * SIDE), false)?;
+        let multiply = |matrix: &Matrix, tokens| self.cpu.linears(&[matrix], &Buffer::zeros(tokens, SIDE)).map(drop);
+        let reading = |matrix: Matrix| best_rate(matrix.bytes(), || multiply(&matrix, 1));
+        let upload = || (0..4).try_for_each(|_| self.on_card(&[&small]).map(drop)).and_then(|()| self.card.finish());
+        let rates = Rates {
+            upload: best_rate(4 * small.bytes(), upload)?,
+            processor_bytes: reading(matrix(Format::Bf16, LARGE_BYTES))?,
+            processor_expert_bytes: reading(matrix(Format::Mxfp4, LARGE_BYTES))?,
+            processor_operations: best_rate((2 * SIDE * SIDE * TOKENS) as u64, || multiply(&small, TOKENS))?,
+        };
+        self.helpers.iter().try_for_each(|helper| helper.rates().map(drop))?;
+        Ok(*self.rates.get_or_init(|| rates))
+    }
+}
