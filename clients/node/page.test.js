@@ -79,9 +79,9 @@ test("a chat streams by keyboard alone, and its figures follow", async (context)
 test("a wait is explained, and can be stopped", async (context) => {
   const { page, server } = await open(context, ["--parallel=1", "--isa=scalar", "--state-memory=0", "--state-disk=0"], { colorScheme: "dark" });
   const other = new AbortController();
-  const body = JSON.stringify({ prompt: longPrompt(2000), stream: true });
+  const body = JSON.stringify({ prompt: longPrompt(200), stream: true });
   const busy = await fetch(`${server.url}/v1/completions`, { method: "POST", body, signal: other.signal });
-  await say(page, longPrompt(400));
+  await say(page, longPrompt(120));
   await shows(page, "#why", "In the queue, with 1 waiting in all and 1 running");
   assert.ok(busy.ok);
   other.abort();
@@ -90,16 +90,16 @@ test("a wait is explained, and can be stopped", async (context) => {
   await page.getByRole("button", { name: "Stop" }).click();
   await shows(page, "#requests tr:nth-child(2)", "cancelled");
   await shows(page, "#activity", "Idle");
-  assert.equal(await page.getByLabel("Message").inputValue(), longPrompt(400));
+  assert.equal(await page.getByLabel("Message").inputValue(), longPrompt(120));
   await server.stop();
   await shows(page, "#offline", "not answering");
 });
 
 test("requests that share the model are all shown, and Stop stops only its own", async (context) => {
   const { page, server } = await open(context, ["--isa=scalar"]);
-  const body = JSON.stringify({ prompt: longPrompt(4000), stream: true });
+  const body = JSON.stringify({ prompt: longPrompt(300), stream: true });
   const busy = await fetch(`${server.url}/v1/completions`, { method: "POST", body });
-  await say(page, `# Mine\n${longPrompt(700)}`);
+  await say(page, `# Mine\n${longPrompt(100)}`);
   await shows(page, "#why", /^Reading a prompt.*shares the model with 1 more/);
   await shows(page, "#running", /^2 of \d+/);
   assert.equal(await page.locator("#activity li").count(), 2);
