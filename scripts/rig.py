@@ -46,18 +46,21 @@ class Rig:
     machine: Machine
     prompt: int
     new: int
-    drafts: int = 0
+    flags: str = ""
 
 
-# With the same memory in all as a card of 96 GB beside 64 GB, for a card of 80.
-WORKSTATION = Machine((9, 9, 9, 9), 76, 74)
+# A card of 96 GB beside 64 GB.
+WORKSTATION = Machine((9, 9, 9, 9), 94, 56)
 GAMING_PC = Machine((14, 7), 22, 88)
 RIGS = {
     "workstation": Rig(WORKSTATION, 512, 32),
+    # The same memory in all, for a card of 80 GB.
+    "workstation-80gb": Rig(Machine((9, 9, 9, 9), 76, 74), 512, 32),
     "workstation-long": Rig(WORKSTATION, 6769, 2),
-    "workstation-8": Rig(WORKSTATION, 1, 12, drafts=7),
-    "workstation-64": Rig(WORKSTATION, 1, 66, drafts=63),
-    "array": Rig(Machine((36,), 76, 74, "--expert-cache=0"), 1, 12),
+    # No drafter fills a block from noise, so a prompt's chunks stand in for verify blocks.
+    "workstation-8": Rig(WORKSTATION, 64, 1, "--prefill-chunk=8 --state-memory=0"),
+    "workstation-64": Rig(WORKSTATION, 192, 1, "--prefill-chunk=64 --state-memory=0"),
+    "array": Rig(Machine((36,), 94, 56, "--expert-cache=0"), 1, 12),
     "gaming-pc": Rig(GAMING_PC, 512, 32),
     "gaming-pc-long": Rig(GAMING_PC, 6769, 2),
     "cpu": Rig(Machine((14, 7, 7), 0, 98, "--context=4096"), 1, 12),
@@ -129,9 +132,8 @@ class Bench:
             "FAST_DRIVES_EXPERT": str(self.expert),
         }
         ids = ",".join(str(1000 + 97 * at % 150000) for at in range(rig.prompt))
-        drafting = ["--drafter=text", f"--draft-model={REPO}/mini/qwen-mini", f"--draft-width={rig.drafts}"]
         command = [self.deltafin, "run", "--json", "--ignore-eos", f"--max-new={rig.new}", f"--prompt-ids={ids}"]
-        command += self.machine_flags(rig.machine) + (drafting if rig.drafts else ["--drafter=off"])
+        command += [*self.machine_flags(rig.machine), *rig.flags.split(), "--drafter=off"]
         command += [f"--drive={drive}" for drive in self.drives[1 : len(speeds)]]
         start = time.time()
         done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True, errors="replace")
@@ -146,7 +148,8 @@ class Bench:
     def predict(self, name: str) -> None:
         rig = RIGS[name]
         drives = [f"--drive-speed={speed}" for speed in rig.machine.drives]
-        flags = [*self.machine_flags(rig.machine), *drives, f"--prompt-tokens={rig.prompt}", "--drafter=off"]
+        flags = [*self.machine_flags(rig.machine), *rig.flags.split(), *drives, "--drafter=off"]
+        flags.append(f"--prompt-tokens={rig.prompt}")
         plan = json.loads(subprocess.check_output([self.deltafin, "plan", "--json", *flags]))
         print(f"plan: {plan['forecast']} at {plan['speeds']}", flush=True)
 
@@ -154,6 +157,8 @@ class Bench:
 def show(rig: Rig, report: dict[str, Any]) -> None:
     for phase, tokens in (("prefill", rig.prompt), ("decode", rig.new - 1)):
         figures = report["stats"][phase]
+        if not tokens:
+            continue
         seconds = figures["seconds"]
         share = figures["bytes_read"] / seconds / 1e9 / sum(rig.machine.drives)
         stages = {stage: round(spent, 2) for stage, spent in figures["stages"].items()}

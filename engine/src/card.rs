@@ -46,11 +46,15 @@ pub struct Card {
     pub budget: u64,
 }
 
+fn unusable(cause: impl Display) -> EngineError {
+    EngineError::Setup(format!("--device cuda can't be used: {cause}"))
+}
+
 impl Card {
     /// An error if a GPU was asked for by name, and else a notice.
     pub fn do_without(options: &Options, cause: impl Display) -> Result<()> {
         if options.device != DeviceChoice::Auto {
-            return Err(EngineError::Setup(format!("--device cuda can't be used: {cause}")));
+            return Err(unusable(cause));
         }
         tracing::info!("going without a GPU: {cause}");
         Ok(())
@@ -87,9 +91,8 @@ impl Card {
                     return Err(EngineError::Setup(format!("--device may name at most {MOST_CARDS} cards")));
                 }
                 let find = |&number: &usize| {
-                    let refuse = |cause| EngineError::Setup(format!("--device cuda can't be used: {cause}"));
                     let shares = numbers.iter().filter(|&&other| other == number).count();
-                    Ok(Self::of(Gpu::find(number).map_err(refuse)?, options, shares))
+                    Ok(Self::of(Gpu::find(number).map_err(unusable)?, options, shares))
                 };
                 numbers.iter().map(find).collect()
             }
@@ -108,7 +111,7 @@ impl Card {
     /// wasn't asked for by name is used only if it fits and the first can't hold all the experts.
     pub fn helpers(further: &[Self], demands: &Demands, plan: &Plan, options: &Options) -> Result<Vec<(Self, u64)>> {
         let is_named = options.device != DeviceChoice::Auto;
-        if plan.card.is_none() || !is_named && plan.expert_cache.card + demands.footprint.slot > plan.all_experts {
+        if plan.card.is_none() || !is_named && demands.footprint.fits_all_experts(plan.expert_cache.card) {
             return Ok(Vec::new());
         }
         let working = crate::plan::helper_bytes(demands);

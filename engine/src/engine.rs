@@ -91,7 +91,7 @@ impl Engine {
         let (device, processors): (Arc<dyn Device>, _) = match card.filter(|_| plan.card.is_some()) {
             Some(card) => {
                 let cuda = card.open_with(&helpers, options, true)?;
-                if plan.expert_cache.card + demands.footprint.slot <= plan.all_experts {
+                if !demands.footprint.fits_all_experts(plan.expert_cache.card) {
                     cuda.rates()?;
                 }
                 let name = |(card, room): &(Card, u64)| format!(", {} for {} of experts", card.gpu.name, Size(*room));

@@ -39,7 +39,7 @@ impl Loans {
         let [on_card, on_host] = pools.need(usage);
         let rows = Some(usage.rows + usage.offloaded_rows).filter(|&rows| rows >= LEAST_ROWS_TO_READ_AHEAD);
         let rows = rows.unwrap_or(0) as u64;
-        let streams_experts = footprint.experts() > pools.card.map_or(0, |card| card.cache) + footprint.slot;
+        let streams_experts = !footprint.fits_all_experts(pools.card.map_or(0, |card| card.cache));
         let uploads =
             (rows * UPLOAD_AHEAD.0).min(UPLOAD_AHEAD.1).min(footprint.experts_per_layer as u64 * footprint.slot);
         let on_card = on_card + if streams_experts { uploads } else { 0 };

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use deltafin_kernels::{Attention, Bytes, Cpu, Device, Format, Matrix, PAGE_ROWS, ceilings};
+use deltafin_kernels::{Attention, Bytes, Cpu, Device, Format, Isa, Matrix, PAGE_ROWS, ceilings};
 
 const ROWS: usize = 3072;
 const COLS: usize = 3584;
@@ -31,6 +31,8 @@ const REFERENCE: [(Format, usize, f64); 8] = [
     (Format::Bf16, 8, 106.0),
     (Format::Bf16, 64, 116.0),
 ];
+/// With AVX-512, in percent of the memory's bandwidth.
+const ONE_TOKEN_TARGET: f64 = 75.0;
 const TOKENS: [usize; 8] = [1, 2, 4, 8, 16, 32, 64, 512];
 
 fn bytes_per_weight(format: Format) -> f64 {
@@ -192,6 +194,9 @@ fn main() -> ExitCode {
             let reference = REFERENCE.iter().find(|entry| (entry.0, entry.1) == (format, tokens));
             let (share, target) =
                 (percent(speed, ceiling), reference.map(|entry| 0.9 * percent(entry.2, reference_ceiling)));
+            let is_wide_and_single = tokens == 1 && cpu.isa() == Isa::Avx512;
+            let target =
+                if is_wide_and_single { target.into_iter().chain([ONE_TOKEN_TARGET]).reduce(f64::max) } else { target };
             missed |= target.is_some_and(|target| share < target);
             let verdict =
                 target.map_or(String::new(), |t| format!("{t:5.0}%  {}", if share < t { "MISSED" } else { "met" }));

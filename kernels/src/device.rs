@@ -22,6 +22,11 @@ pub type Pin = Box<dyn Send + Sync>;
 ///
 /// Shapes that don't fit together are the caller's bug, and panic.
 pub trait Device: Send + Sync {
+    /// Whether weights may have a bus to cross.
+    fn has_card(&self) -> bool {
+        false
+    }
+
     /// The same BF16 weights in fewer bytes, if they lend themselves to it.
     fn pack(&self, matrix: &Matrix) -> Option<Matrix>;
 
@@ -31,14 +36,23 @@ pub trait Device: Send + Sync {
         Ok(matrix)
     }
 
-    /// Moves a matrix of an expert to one of the device's cards, counted from zero.
-    fn settle_expert(&self, matrix: &Matrix, _card: usize) -> Result<Matrix> {
-        self.settle(matrix.clone(), true)
+    /// [`pack`](Self::pack) and [`settle`](Self::settle) on the card in one, by way of `staging`: pinned memory at least
+    /// as large as the matrix. Also gives the packed size.
+    fn pack_onto_card(&self, matrix: &Matrix, _staging: &mut [u8]) -> Result<Option<(Matrix, u64)>> {
+        let Some(packed) = self.pack(matrix) else { return Ok(None) };
+        let bytes = packed.bytes();
+        Ok(Some((self.settle(packed, true)?, bytes)))
     }
 
-    /// A hint: these weights are needed soon, and the bus has `seconds` to spare for the first of them. It replaces the
-    /// last hint.
-    fn prefetch(&self, _weights: &[&Matrix], _seconds: f64) -> Result<()> {
+    /// Moves an expert to one of the device's cards, counted from zero.
+    fn settle_expert(&self, mlp: &Mlp, _card: usize) -> Result<Mlp> {
+        let settled = |matrix: &Matrix| self.settle(matrix.clone(), true);
+        Ok(Mlp { gate: settled(&mlp.gate)?, up: settled(&mlp.up)?, down: settled(&mlp.down)? })
+    }
+
+    /// A hint, which replaces the last: these weights are needed next. Before them come `bytes_before` of other weights
+    /// in the host's memory, and reads that take `seconds`.
+    fn prefetch(&self, _weights: &[&Matrix], _bytes_before: u64, _seconds: f64) -> Result<()> {
         Ok(())
     }
 

@@ -64,8 +64,8 @@ pub struct Matrix {
     cols: usize,
     pub(crate) values: Bytes,
     pub(crate) scales: Bytes,
-    /// In place of those two: a card's memory, and where in it the scales start.
-    pub(crate) on_card: Option<(Arc<Memory>, u64)>,
+    /// In place of those two: a card's memory, and where in it they start.
+    pub(crate) on_card: Option<(Arc<Memory>, [u64; 2])>,
 }
 
 impl Matrix {
@@ -85,8 +85,9 @@ impl Matrix {
         Self { format: Format::Packed, rows, cols, values, scales: bases, on_card: None }
     }
 
-    pub(crate) fn moved_to(&self, memory: Memory, scales_at: u64) -> Self {
-        Self { values: Bytes::new(), scales: Bytes::new(), on_card: Some((Arc::new(memory), scales_at)), ..*self }
+    pub(crate) fn moved_to(&self, memory: Arc<Memory>, starts: [usize; 2]) -> Self {
+        let on_card = Some((memory, starts.map(|start| start as u64)));
+        Self { values: Bytes::new(), scales: Bytes::new(), on_card, ..*self }
     }
 
     pub fn is_on_card(&self) -> bool {

@@ -24,6 +24,11 @@ pub struct Footprint {
 }
 
 impl Footprint {
+    /// A cache's room is rounded down to whole slots.
+    pub fn fits_all_experts(&self, cache: u64) -> bool {
+        cache + self.slot > self.experts()
+    }
+
     pub fn trunk(&self) -> u64 {
         self.groups.iter().sum()
     }

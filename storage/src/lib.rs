@@ -30,7 +30,7 @@ pub use catalog::Catalog;
 pub use config::Config;
 pub use error::StorageError;
 pub use experts::{CacheRoom, Experts, Fetch, Residents};
-pub use files::free_space;
+pub use files::{free_space, write as write_whole};
 pub use footprint::{Footprint, Size};
 pub use hub::{DSPARK_REPO, K3_REPO, QWEN_REPOS, Repo};
 pub use inspect::probe_folder;

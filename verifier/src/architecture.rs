@@ -54,7 +54,14 @@ pub trait Architecture: Send {
     fn attention_operations(&self) -> u64;
 
     /// The projections between a layer's routes and the next layer's that are worth uploading early, the best first.
-    fn upcoming_weights(&self, layer: usize) -> Vec<Weight>;
+    fn upcoming_weights(&self, _layer: usize) -> Vec<Weight> {
+        Vec::new()
+    }
+
+    /// The other projections that run while the layer's experts are read.
+    fn dense_weights(&self, _layer: usize) -> Vec<Weight> {
+        Vec::new()
+    }
 
     fn embed(&self, ops: Ops, tokens: &[u32]) -> Result<Buffer>;
 

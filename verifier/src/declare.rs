@@ -65,9 +65,9 @@ impl<'a> Module<'a> {
 }
 
 pub struct MlpWeights {
-    gate: Weight,
-    up: Weight,
-    down: Weight,
+    pub(crate) gate: Weight,
+    pub(crate) up: Weight,
+    pub(crate) down: Weight,
 }
 
 impl MlpWeights {

@@ -6,9 +6,9 @@
 
 use std::borrow::Cow;
 
-use deltafin_kernels::{Buffer, Device, Routes};
+use deltafin_kernels::{Buffer, Device, Matrix, Routes};
 use deltafin_kv::{Activations, Segment, Sequence, Tile};
-use deltafin_storage::{Experts, Fetch};
+use deltafin_storage::{Experts, Fetch, Weight};
 
 use crate::architecture::{Architecture, Attended, Dense};
 use crate::clock::{Clock, Stage};
@@ -100,12 +100,16 @@ impl LayerStep<'_> {
         Ok(())
     }
 
-    /// While the drives read, the bus can carry what is in memory. The trunk comes first, since the processor can work
-    /// on the experts meanwhile but not on what follows them.
+    /// While the drives read, the bus can carry the trunk that follows the experts. The processor can work on the rest
+    /// meanwhile.
     fn prefetch(&self, fetch: &Fetch) -> Result<()> {
-        let upcoming = self.architecture.upcoming_weights(self.layer);
-        let trunk = upcoming.into_iter().filter_map(|weight| self.ops.trunk.resident(weight));
-        Ok(self.ops.device.prefetch(&Vec::from_iter(trunk.chain(fetch.hits())), fetch.seconds_left())?)
+        if !self.ops.device.has_card() {
+            return Ok(());
+        }
+        let resident = |weights: Vec<Weight>| weights.into_iter().filter_map(|weight| self.ops.trunk.resident(weight));
+        let upcoming = Vec::from_iter(resident(self.architecture.upcoming_weights(self.layer)));
+        let dense: u64 = resident(self.architecture.dense_weights(self.layer)).map(Matrix::bytes).sum();
+        Ok(self.ops.device.prefetch(&upcoming, dense + fetch.bytes_in_memory(), fetch.seconds_left())?)
     }
 
     fn embed(&self, segment: &mut Segment) -> Result<()> {

@@ -3,9 +3,9 @@
 
 use std::ops::Range;
 
-use deltafin_kernels::{Attention, Buffer, Device, Kda, KdaInputs, Routes};
+use deltafin_kernels::{Attention, Buffer, Device, Kda, KdaInputs, Matrix, Routes};
 use deltafin_kv::{Extension, Sequence};
-use deltafin_storage::Experts;
+use deltafin_storage::{Experts, Weight};
 
 use crate::clock::{Clock, Stage};
 use crate::{Ops, Result};
@@ -48,6 +48,14 @@ pub fn stacked(device: &dyn Device, mut parts: Vec<Buffer>) -> Result<Buffer> {
 impl Stack<'_, '_> {
     pub fn lap(&mut self, stage: Stage) {
         self.clock.lap(stage, self.ops.trunk);
+    }
+
+    /// Whether this router is run a whole layer early, and not just before its own attention. That is less exact, but a
+    /// card's attention is over too soon to keep the drives busy.
+    pub fn guesses_ahead(&self, router: Weight) -> bool {
+        let trunk = self.ops.trunk;
+        let is_on_card = trunk.is_resident() && trunk.resident(router).is_some_and(Matrix::is_on_card);
+        is_on_card && matches!(self.guessing, Guessing::ByRow)
     }
 
     pub fn wants_a_guess(&mut self, experts: usize) -> bool {

@@ -1,9 +1,10 @@
 //! Keeping what the policy has learned across restarts: on K3 it takes many minutes of trials.
 
 use std::fs;
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
+
+use deltafin_storage::write_whole;
 
 use super::Policy;
 use super::costs::Costs;
@@ -41,18 +42,13 @@ impl PolicyFile {
     pub fn save(&mut self, policy: &Policy, is_last: bool) {
         if policy.costs.unit().is_some() && (is_last || self.saved.elapsed() > SAVE_EVERY) {
             self.saved = Instant::now();
-            self.write(policy).ok();
+            self.write(policy);
         }
     }
 
-    fn write(&self, policy: &Policy) -> io::Result<()> {
-        let body = postcard::to_stdvec(&(FORMAT_VERSION, &policy.costs, &policy.records)).map_err(io::Error::other)?;
-        let folder = self.path.parent().expect("a file in a folder");
-        fs::create_dir_all(folder)?;
-        let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        file.write_all(&[blake3::hash(&body).as_bytes(), &body[..]].concat())?;
-        file.persist(&self.path)?;
-        Ok(())
+    fn write(&self, policy: &Policy) -> Option<()> {
+        let body = postcard::to_stdvec(&(FORMAT_VERSION, &policy.costs, &policy.records)).ok()?;
+        write_whole(&self.path, &[blake3::hash(&body).as_bytes(), &body[..]]).ok()
     }
 }
 

@@ -4,7 +4,7 @@ mod attention;
 mod disjoint;
 mod kda;
 mod linear;
-mod pack;
+pub(crate) mod pack;
 mod pool;
 mod product;
 mod routing;

@@ -1,7 +1,7 @@
 //! Uploading weights beside the kernels: when an operation needs them, or ahead of it while the drives read.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use super::driver::{Event, Memory, Stream};
@@ -18,6 +18,9 @@ const MOST_UNUSED_BYTES: u64 = 4 << 30;
 const STAGING_MARGIN: u64 = 256 << 20;
 /// In bytes a second, until it has been measured.
 const ASSUMED_UPLOAD: f64 = 25e9;
+
+/// Of what the kernels copy at once.
+const ALIGNMENT: usize = 16;
 
 /// Both in order.
 #[derive(Default)]
@@ -90,12 +93,48 @@ impl Bus {
     }
 }
 
-fn scales_at(matrix: &Matrix) -> usize {
-    matrix.values.len().next_multiple_of(16)
+/// Matrices that share their memory on the card.
+struct Parcel<'a> {
+    matrices: &'a [&'a Matrix],
+    /// Each with its place.
+    copies: Vec<(usize, &'a [u8])>,
+    /// Of each matrix's values and scales.
+    starts: Vec<[usize; 2]>,
 }
 
-fn bytes_on_card(matrix: &Matrix) -> usize {
-    scales_at(matrix) + matrix.scales.len()
+impl<'a> Parcel<'a> {
+    fn single(matrix: &'a &'a Matrix) -> Self {
+        let scales_at = matrix.values.len().next_multiple_of(ALIGNMENT);
+        let copies = vec![(0, &matrix.values[..]), (scales_at, &matrix.scales[..])];
+        Self { matrices: std::slice::from_ref(matrix), copies, starts: vec![[0, scales_at]] }
+    }
+
+    /// An expert that was read as one run goes in one copy. Six would take the host half as long as they take the bus.
+    fn expert(matrices: &'a [&'a Matrix; 3]) -> Option<Self> {
+        let mut parts = matrices.map(|matrix| [&matrix.values, &matrix.scales].map(|part| part.as_ptr_range()));
+        let parts = parts.as_flattened_mut();
+        parts.sort_by_key(|part| part.start);
+        let first = parts[0].start;
+        let place = |address: *const u8| address.addr() - first.addr();
+        let is_one_run = parts.windows(2).all(|pair| pair[0].end == pair[1].start);
+        let is_aligned = parts.iter().all(|part| !part.is_empty() && place(part.start).is_multiple_of(ALIGNMENT));
+        (is_one_run && is_aligned).then(|| Self {
+            matrices,
+            // SAFETY: the matrices hold all these bytes, and no two buffers of weights with scales touch.
+            copies: vec![(0, unsafe { std::slice::from_raw_parts(first, place(parts[5].end)) })],
+            starts: matrices.map(|matrix| [place(matrix.values.as_ptr()), place(matrix.scales.as_ptr())]).into(),
+        })
+    }
+
+    fn bytes(&self) -> usize {
+        self.copies.last().map_or(0, |(at, bytes)| at + bytes.len())
+    }
+
+    fn moved_to(&self, memory: Memory) -> Vec<Matrix> {
+        let memory = Arc::new(memory);
+        let moved = self.matrices.iter().zip(&self.starts);
+        moved.map(|(matrix, &starts)| matrix.moved_to(memory.clone(), starts)).collect()
+    }
 }
 
 impl Cuda {
@@ -114,15 +153,14 @@ impl Cuda {
     }
 
     /// # Safety
-    /// The matrix must be kept until the stream of uploads has passed this point.
-    unsafe fn send(&self, matrix: &Matrix, memory: &Memory) -> Result<()> {
+    /// The matrices must be kept until the stream of uploads has passed this point.
+    unsafe fn send(&self, parcel: &Parcel, memory: &Memory) -> Result<()> {
         let mut busy_until = lock(&self.bus.busy_until);
-        *busy_until = Instant::now().max(*busy_until) + Duration::from_secs_f64(self.upload_seconds(matrix.bytes()));
-        for (at, bytes) in [(0, &matrix.values), (scales_at(matrix), &matrix.scales)] {
-            if !bytes.is_empty() {
-                // SAFETY: the caller's duty.
-                unsafe { self.card.write(memory, at, bytes, Stream::Uploads) }?;
-            }
+        let seconds = self.upload_seconds(parcel.bytes() as u64);
+        *busy_until = Instant::now().max(*busy_until) + Duration::from_secs_f64(seconds);
+        for &(at, bytes) in parcel.copies.iter().filter(|(_, bytes)| !bytes.is_empty()) {
+            // SAFETY: the caller's duty.
+            unsafe { self.card.write(memory, at, bytes, Stream::Uploads) }?;
         }
         Ok(())
     }
@@ -136,23 +174,30 @@ impl Cuda {
         Ok(uploads)
     }
 
-    /// Uploads as many as the bus can in this time, and as fit in memory that nothing else is using.
-    pub(super) fn stage(&self, weights: &[&Matrix], seconds: f64) -> Result<()> {
-        let mut staged = lock(&self.bus.staged);
-        staged.clear();
-        for &matrix in weights.iter().filter(|matrix| !matrix.is_on_card()) {
+    /// Uploads as many as the bus has time for, and as fit in memory that nothing else is using.
+    pub(super) fn stage(&self, weights: &[&Matrix], bytes_before: u64, seconds: f64) -> Result<()> {
+        lock(&self.bus.staged).clear();
+        let far = Vec::from_iter(weights.iter().filter(|matrix| !matrix.is_on_card()));
+        if far.is_empty() {
+            return Ok(());
+        }
+        // Even if the drives are done sooner, the bus goes on until it and the processor would end together.
+        let bytes = bytes_before + far.iter().map(|matrix| matrix.bytes()).sum::<u64>();
+        let slowness = *lock(&self.slowness);
+        let seconds = seconds.max(self.rates()?.shared_seconds(bytes, slowness));
+        for matrix in far {
             let is_late = self.bus.backlog() + self.upload_seconds(matrix.bytes()) / 2.0 > seconds;
             if is_late || self.card.room() < matrix.bytes() + STAGING_MARGIN {
                 continue;
             }
-            let Ok(memory) = self.card.allocate(bytes_on_card(matrix), Stream::Uploads) else { break };
+            let parcel = Parcel::single(matrix);
+            let Ok(memory) = self.card.allocate(parcel.bytes(), Stream::Uploads) else { break };
             // SAFETY: the entry keeps the source until its event has passed, also after a failure.
-            let sent = unsafe { self.send(matrix, &memory) };
+            let sent = unsafe { self.send(&parcel, &memory) };
             let uploaded = self.card.mark(Stream::Uploads)?;
-            let on_card = matrix.moved_to(memory, scales_at(matrix) as u64);
-            let entry = Staged { source: matrix.clone(), on_card, uploaded };
+            let entry = Staged { source: (*matrix).clone(), on_card: parcel.moved_to(memory).remove(0), uploaded };
             sent?;
-            staged.push(entry);
+            lock(&self.bus.staged).push(entry);
         }
         Ok(())
     }
@@ -169,26 +214,36 @@ impl Cuda {
 
     /// The matrices on the card. The host doesn't wait for those that have to be uploaded; the kernels do.
     pub(super) fn on_card(&self, matrices: &[&Matrix]) -> Result<Vec<Matrix>> {
-        let mut found = matrices.iter().map(|matrix| self.without_upload(matrix)).collect::<Result<Vec<_>>>()?;
-        if found.iter().any(Option::is_none) {
-            let mut uploads = self.catch_up()?;
-            let mut sources = Vec::new();
-            let mut missing = matrices.iter().zip(&mut found).filter(|(_, found)| found.is_none());
-            let sent = missing.try_for_each(|(&matrix, found)| {
-                let memory = self.allocate(bytes_on_card(matrix), Stream::Uploads)?;
-                sources.push(matrix.clone());
-                // SAFETY: the sources are kept in `uploads` until they have been copied.
-                let sent = unsafe { self.send(matrix, &memory) };
-                *found = Some(matrix.moved_to(memory, scales_at(matrix) as u64));
-                sent
-            });
-            // Also after a failure, as what was begun is freed in the kernels' order.
-            let uploaded = self.card.mark(Stream::Uploads)?;
-            self.card.await_upload(&uploaded)?;
-            uploads.unused.push_back((self.card.mark(Stream::Compute)?, total(&sources)));
-            uploads.sources.push_back((uploaded, sources));
-            sent?;
+        let found = matrices.iter().map(|matrix| self.without_upload(matrix)).collect::<Result<Vec<_>>>()?;
+        let missing = matrices.iter().zip(&found).filter(|(_, found)| found.is_none());
+        let mut uploaded = self.upload_now(&Vec::from_iter(missing.map(|(&matrix, _)| matrix)))?.into_iter();
+        Ok(found.into_iter().filter_map(|found| found.or_else(|| uploaded.next())).collect())
+    }
+
+    fn upload_now(&self, matrices: &[&Matrix]) -> Result<Vec<Matrix>> {
+        if matrices.is_empty() {
+            return Ok(Vec::new());
         }
-        Ok(found.into_iter().flatten().collect())
+        let mut uploads = self.catch_up()?;
+        let mut moved = Vec::new();
+        let mut send_all = || {
+            while let rest @ [first, ..] = &matrices[moved.len()..] {
+                let parcel = rest.first_chunk().and_then(Parcel::expert).unwrap_or_else(|| Parcel::single(first));
+                let memory = self.allocate(parcel.bytes(), Stream::Uploads)?;
+                // SAFETY: the sources are kept in `uploads` until they have been copied.
+                let sent = unsafe { self.send(&parcel, &memory) };
+                moved.extend(parcel.moved_to(memory));
+                sent?;
+            }
+            Ok(())
+        };
+        let sent = send_all();
+        // Also after a failure, as what was begun is freed in the kernels' order.
+        let sources = Vec::from_iter(matrices.iter().copied().cloned());
+        let uploaded = self.card.mark(Stream::Uploads)?;
+        self.card.await_upload(&uploaded)?;
+        uploads.unused.push_back((self.card.mark(Stream::Compute)?, total(&sources)));
+        uploads.sources.push_back((uploaded, sources));
+        sent.map(|()| moved)
     }
 }

@@ -44,7 +44,8 @@ pub struct Cuda {
     cpu: Cpu,
     bus: bus::Bus,
     rates: OnceLock<Rates>,
-    pace: Mutex<sharing::Pace>,
+    /// How many times its measured time the processor has needed lately, beside the readers and the bus.
+    slowness: Mutex<f64>,
     mirrors: Mutex<sharing::Mirrors>,
     /// The cards after the first, which only run experts.
     helpers: Vec<Cuda>,
@@ -79,7 +80,7 @@ impl Cuda {
             cpu,
             bus: bus::Bus::new(),
             rates: OnceLock::new(),
-            pace: Mutex::new(sharing::Pace::MEASURED),
+            slowness: Mutex::new(1.0),
             mirrors: Mutex::default(),
             helpers: Vec::new(),
         })

@@ -21,6 +21,10 @@ fn is_alike(a: &Buffer, b: &Buffer) -> bool {
 }
 
 impl Device for Cuda {
+    fn has_card(&self) -> bool {
+        true
+    }
+
     fn pack(&self, matrix: &Matrix) -> Option<Matrix> {
         self.cpu.pack(matrix)
     }
@@ -29,13 +33,19 @@ impl Device for Cuda {
         self.settled(matrix, on_card)
     }
 
-    fn settle_expert(&self, matrix: &Matrix, card: usize) -> Result<Matrix> {
-        let card = card.checked_sub(1).map_or(self, |helper| &self.helpers[helper]);
-        Ok(card.on_card(&[matrix])?.remove(0))
+    fn pack_onto_card(&self, matrix: &Matrix, staging: &mut [u8]) -> Result<Option<(Matrix, u64)>> {
+        self.packed_on_card(matrix, staging)
     }
 
-    fn prefetch(&self, weights: &[&Matrix], seconds: f64) -> Result<()> {
-        self.stage(weights, seconds)
+    fn settle_expert(&self, mlp: &Mlp, card: usize) -> Result<Mlp> {
+        let card = card.checked_sub(1).map_or(self, |helper| &self.helpers[helper]);
+        let moved = card.on_card(&[&mlp.gate, &mlp.up, &mlp.down])?;
+        let [gate, up, down] = std::array::from_fn(|part| moved[part].clone());
+        Ok(Mlp { gate, up, down })
+    }
+
+    fn prefetch(&self, weights: &[&Matrix], bytes_before: u64, seconds: f64) -> Result<()> {
+        self.stage(weights, bytes_before, seconds)
     }
 
     fn pin(&self, map: Arc<MmapRaw>) -> Option<Pin> {

@@ -28,6 +28,11 @@ impl Rates {
         weights.iter().map(|matrix| self.processor_seconds(matrix, tokens)).sum()
     }
 
+    /// For one row, with the bus and the processor both at work.
+    pub(super) fn shared_seconds(&self, bytes: u64, slowness: f64) -> f64 {
+        bytes as f64 / (self.upload + self.processor_bytes / slowness)
+    }
+
     fn processor_seconds(&self, matrix: &Matrix, tokens: usize) -> f64 {
         let rate = if matrix.format == Format::Mxfp4 { self.processor_expert_bytes } else { self.processor_bytes };
         let operations = 2 * matrix.rows() * matrix.cols() * tokens;

@@ -12,7 +12,7 @@ use super::{Cuda, Result, lock, memory};
 use crate::{Activation, Buffer, Device, ExpertRows, Matrix, Mlp};
 
 /// Fetching rows from the card, waking the threads, and sending the results back.
-const HANDOVER_SECONDS: f64 = 1e-4;
+const HANDOVER_SECONDS: f64 = 2.5e-4;
 /// The weight of the processor's last job in its pace, and what is left of a slow pace after each job that it lost.
 const SMOOTHING: f64 = 0.1;
 const FORGIVENESS: f64 = 0.998;
@@ -21,20 +21,6 @@ const MIRRORS: usize = 2;
 
 /// Host copies of the buffers that were last wanted there. Holding a buffer keeps it from being written in place.
 pub type Mirrors = VecDeque<(Arc<Memory>, Arc<Buffer>)>;
-
-/// How many times its measured time the processor has needed lately, beside the readers and the bus.
-#[derive(Clone, Copy)]
-pub struct Pace {
-    slowness: f64,
-}
-
-impl Pace {
-    pub const MEASURED: Self = Self { slowness: 1.0 };
-
-    fn handover(self) -> f64 {
-        self.slowness * HANDOVER_SECONDS
-    }
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Worker {
@@ -51,6 +37,10 @@ fn job_of(mlp: &Mlp, tokens: usize) -> Job<'_> {
 
 fn jobs_of<'a>(experts: impl Iterator<Item = &'a ExpertRows<'a>>) -> Vec<Job<'a>> {
     experts.map(|expert| job_of(&expert.mlp, expert.choices.len())).collect()
+}
+
+fn share_of<T>(worker: Worker, workers: &[Worker], jobs: impl IntoIterator<Item = T>) -> Vec<T> {
+    jobs.into_iter().zip(workers).filter(|(_, chosen)| **chosen == worker).map(|(job, _)| job).collect()
 }
 
 impl Cuda {
@@ -75,14 +65,14 @@ impl Cuda {
         far.sort_by_key(|&index| std::cmp::Reverse((jobs[index].1, to_upload(index))));
         let rates = self.rates()?;
         let mut buses = Vec::from_iter(self.cards().take(cards).map(|card| (card, card.bus.backlog())));
-        let pace = *lock(&self.pace);
-        let mut processor = pace.handover();
+        let slowness = *lock(&self.slowness);
+        let mut processor = slowness * HANDOVER_SECONDS;
         for index in far {
             let (weights, tokens) = &jobs[index];
             let bytes = to_upload(index);
             let ends = buses.iter().map(|(card, busy)| busy + card.upload_seconds(bytes)).enumerate();
             let (card, uploaded) = ends.min_by(|a, b| a.1.total_cmp(&b.1)).expect("a card");
-            let computed = processor + pace.slowness * rates.job_seconds(weights, *tokens);
+            let computed = processor + slowness * rates.job_seconds(weights, *tokens);
             // The plan sets no memory aside for so large a matrix.
             let has_no_room = |matrix: &&Matrix| {
                 matrix.bytes() > UPLOAD_AHEAD_BYTES
@@ -97,7 +87,7 @@ impl Cuda {
             }
         }
         if !workers.contains(&Worker::Processor) {
-            lock(&self.pace).slowness = (pace.slowness * FORGIVENESS).max(pace.slowness.min(1.0));
+            *lock(&self.slowness) = (slowness * FORGIVENESS).max(slowness.min(1.0));
         }
         Ok(workers)
     }
@@ -109,7 +99,7 @@ impl Cuda {
             HANDOVER_SECONDS + jobs.iter().map(|(weights, tokens)| rates.job_seconds(weights, *tokens)).sum::<f64>();
         let start = Instant::now();
         let result = work();
-        let slowness = &mut lock(&self.pace).slowness;
+        let mut slowness = lock(&self.slowness);
         *slowness += SMOOTHING * ((start.elapsed().as_secs_f64() / due).min(4.0 * *slowness) - *slowness);
         result
     }
@@ -139,8 +129,7 @@ impl Cuda {
         if !workers.contains(&Worker::Processor) {
             return self.project_on_card(weights, x);
         }
-        let share =
-            |worker| Vec::from_iter((0..weights.len()).filter(|&at| workers[at] == worker).map(|at| weights[at]));
+        let share = |worker| share_of(worker, &workers, weights.iter().copied());
         let on_host = self.to_host(x)?;
         let mut from_card = self.project_on_card(&share(Worker::Card(0)), x)?.into_iter();
         let own = share(Worker::Processor);
@@ -185,8 +174,7 @@ impl Cuda {
             1 => Vec::from_iter(experts.iter().map(|expert| self.home(&expert.mlp.gate))),
             _ => self.share_out(&jobs_of(experts.iter()), 1 + self.helpers.len())?,
         };
-        let share =
-            |worker| Vec::from_iter((0..experts.len()).filter(|&at| workers[at] == worker).map(|at| &experts[at]));
+        let share = |worker| share_of(worker, &workers, experts);
         let is_far = |expert: &ExpertRows| per_row > 1 && 3 * expert.mlp.gate.bytes() > SMALL_BYTES;
         if workers.iter().all(|&worker| worker == Worker::Card(0)) && !experts.iter().any(is_far) {
             return self.experts_on_card(&share(Worker::Card(0)), activation, x, results);

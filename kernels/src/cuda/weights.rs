@@ -4,7 +4,9 @@ use bytemuck::{Pod, Zeroable};
 use bytes::Bytes;
 use memmap2::MmapMut;
 
+use super::driver::Stream;
 use super::{Cuda, Result};
+use crate::cpu::pack::pack_into;
 use crate::{Buffer, Device, Format, Matrix};
 
 /// A smaller matrix is not worth pinning, nor handing to the processor.
@@ -30,10 +32,10 @@ impl MatrixArgs {
 
     pub fn of_rows(matrix: &Matrix, first: usize, rows: usize) -> Self {
         assert!(first + rows <= matrix.rows());
-        let (memory, scales_at) = matrix.on_card.as_ref().expect("a matrix on the card");
+        let (memory, [values_at, scales_at]) = matrix.on_card.as_ref().expect("a matrix on the card");
         let (format, cols) = (matrix.format, matrix.cols());
         Self {
-            values: memory.address + (first * format.bytes(cols)) as u64,
+            values: memory.address + values_at + (first * format.bytes(cols)) as u64,
             scales: memory.address + scales_at + (first * format.scale_bytes(cols)) as u64,
             format: format as u32,
             rows: rows as u32,
@@ -70,6 +72,19 @@ impl Cuda {
             matrix = self.pinned(matrix);
         }
         if on_card { Ok(self.on_card(&[&matrix])?.remove(0)) } else { Ok(matrix) }
+    }
+
+    /// Fresh memory would have to be zeroed and pinned, which takes longer than the packing and the upload together.
+    pub(super) fn packed_on_card(&self, matrix: &Matrix, staging: &mut [u8]) -> Result<Option<(Matrix, u64)>> {
+        let Some((len, bases)) = pack_into(&self.cpu, matrix, staging) else { return Ok(None) };
+        let bases_at = len.next_multiple_of(16);
+        let memory = self.allocate(bases_at + bases.len(), Stream::Compute)?;
+        // SAFETY: the stream is waited for while both are still borrowed, also after a failure.
+        let write = |at, bytes| unsafe { self.card.write(&memory, at, bytes, Stream::Compute) };
+        let written = write(0, &staging[..len]).and_then(|()| write(bases_at, &bases));
+        self.card.finish().and(written)?;
+        let shape = Matrix::packed(matrix.rows(), matrix.cols(), Bytes::new(), Bytes::new());
+        Ok(Some((shape.moved_to(memory.into(), [0, bases_at]), (len + bases.len()) as u64)))
     }
 
     /// Only packed weights are known to have a mapping to themselves, so others are moved into one.

@@ -193,11 +193,9 @@ fn weights_give_the_same_bits_wherever_they_are_and_whoever_multiplies_them() {
     devices.agree(|device| {
         let mut mlps = mlps.clone();
         for (card, mlp) in mlps.iter_mut().take(2).enumerate() {
-            let [gate, up, down] =
-                [&mlp.gate, &mlp.up, &mlp.down].map(|part| device.settle_expert(part, card).unwrap());
-            *mlp = Mlp { gate, up, down };
+            *mlp = device.settle_expert(mlp, card).unwrap();
         }
-        device.prefetch(&[&projections[1], &mlps[2].gate, &mlps[2].up, &mlps[2].down, &mlps[3].up], 1.0).unwrap();
+        device.prefetch(&[&projections[1], &mlps[2].gate, &mlps[2].up, &mlps[2].down, &mlps[3].up], 0, 1.0).unwrap();
         let x = device.upload(&x, WIDTH).unwrap();
         let mut outputs = device.linears(&Vec::from_iter(&projections), &x).unwrap();
         let experts = mlps.into_iter().zip(choices.chunks(1)).map(|(mlp, choices)| ExpertRows { mlp, choices });
@@ -205,6 +203,44 @@ fn weights_give_the_same_bits_wherever_they_are_and_whoever_multiplies_them() {
         device.experts(&Vec::from_iter(experts), Activation::Silu, &x, &mut results).unwrap();
         outputs.extend(choices.iter().map(|&row| device.rows(&results, row..row + 1).unwrap()));
         device.join(&Vec::from_iter(&outputs), 1).unwrap()
+    });
+}
+
+#[test]
+fn an_expert_that_was_read_as_one_run_gives_the_same_bits_wherever_it_starts() {
+    const WIDTH: usize = 256;
+    const VALUES: usize = WIDTH * WIDTH / 2;
+    const MATRIX: usize = VALUES + VALUES / 16;
+    let devices = Devices::all();
+    let mut random = Rng::with_seed(14);
+    let x = values(&mut random, WIDTH);
+    for lead in [0, 5] {
+        let run = deltafin_kernels::Bytes::from_iter((0..lead + 3 * MATRIX).map(|_| random.u8(100..126)));
+        let [gate, down, up] = [0, 1, 2].map(|index| {
+            let own = run.slice(lead + index * MATRIX..).slice(..MATRIX);
+            Matrix::new(Format::Mxfp4, WIDTH, WIDTH, own.slice(..VALUES), own.slice(VALUES..))
+        });
+        let mlp = Mlp { gate, up, down };
+        devices.agree(|device| {
+            let settled = device.settle_expert(&mlp, 0).unwrap();
+            device.mlp(&settled, Activation::Silu, &device.upload(&x, WIDTH).unwrap()).unwrap()
+        });
+    }
+}
+
+#[test]
+fn weights_that_are_packed_on_their_way_to_the_card_give_the_same_bits() {
+    let mut random = Rng::with_seed(15);
+    let bytes = (0..300 * 512).flat_map(|_| (((random.f32() - 0.5).to_bits() >> 16) as u16).to_le_bytes());
+    let plain = Matrix::new(Format::Bf16, 300, 512, bytes.collect(), Default::default());
+    let x = values(&mut random, 512);
+    Devices::all().agree(|device| {
+        let (packed, bytes) = device.pack_onto_card(&plain, &mut vec![0; 2 * 300 * 512]).unwrap().unwrap();
+        assert!(bytes < plain.bytes() * 4 / 5);
+        let x = device.upload(&x, 512).unwrap();
+        let [packed, plain] = device.project([&packed, &plain], &x).unwrap();
+        assert_eq!(device.download(&packed).unwrap(), device.download(&plain).unwrap());
+        packed
     });
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use deltafin_kernels::{Matrix, Mlp, Routes};
+use deltafin_kernels::{Mlp, Routes};
 
 use super::in_flight::InFlightReads;
 use super::layer::LayerCache;
@@ -21,6 +21,8 @@ pub struct Fetch<'a> {
     early: Batch,
     unread: VecDeque<usize>,
     in_flight: InFlightReads,
+    /// For the next layer, the surest first.
+    guesses: Vec<usize>,
 }
 
 impl<'a> Fetch<'a> {
@@ -51,7 +53,9 @@ impl<'a> Fetch<'a> {
             }
         }
         experts.hits += (leaving.len() + hits.len()) as u64;
-        let mut fetch = Self { experts, leaving, hits, early: Vec::new(), unread, in_flight };
+        let (guessed_layer, mut guesses) = std::mem::take(&mut experts.next_guesses);
+        guesses.retain(|_| guessed_layer == layer + 1);
+        let mut fetch = Self { experts, leaving, hits, early: Vec::new(), unread, in_flight, guesses };
         fetch.issue_reads();
         fetch
     }
@@ -64,15 +68,24 @@ impl<'a> Fetch<'a> {
         }
     }
 
-    /// The weights of the experts that were in the cache and stay there.
-    pub fn hits(&self) -> impl Iterator<Item = &Matrix> {
-        self.hits.iter().flat_map(|(_, mlp)| [&mlp.gate, &mlp.up, &mlp.down])
+    /// Of the experts that aren't on a card.
+    pub fn bytes_in_memory(&self) -> u64 {
+        let cached = self.leaving.iter().chain(&self.hits).filter(|(_, mlp)| !mlp.gate.is_on_card()).count();
+        (cached + self.unread.len() + self.in_flight.len()) as u64 * self.experts.slot
     }
 
     fn issue_reads(&mut self) {
         let window = self.experts.window + self.experts.read_ahead;
         let count = self.unread.len().min(window.saturating_sub(self.in_flight.len() + self.early.len()));
         self.in_flight.read(&mut self.experts.sources, &Vec::from_iter(self.unread.drain(..count)), false);
+
+        let guessed = self.experts.guessed.as_ref().map_or(0, InFlightReads::len);
+        let room = window.saturating_sub(self.in_flight.len() + self.early.len() + guessed);
+        let guesses = Vec::from_iter(self.guesses.drain(..room.min(self.guesses.len())));
+        if !guesses.is_empty() {
+            let next = self.experts.guessed.get_or_insert_with(|| InFlightReads::new(self.in_flight.layer + 1));
+            next.read(&mut self.experts.sources, &guesses, true);
+        }
     }
 
     /// Small batches come back often enough to keep the drives' queues full.
@@ -87,6 +100,10 @@ impl<'a> Fetch<'a> {
             return Ok(std::mem::take(&mut self.leaving));
         }
         self.issue_reads();
+        let for_cards = self.hits_for_cards();
+        if !for_cards.is_empty() {
+            return Ok(self.keep(for_cards));
+        }
         let most = self.batch_len();
         let is_reading = self.in_flight.len() > 0;
         let mut batch = self.in_flight.arrived(&mut self.experts.sources, most, is_reading && self.hits.is_empty())?;
@@ -94,6 +111,13 @@ impl<'a> Fetch<'a> {
             batch = self.hits.split_off(if is_reading { self.hits.len().saturating_sub(most) } else { 0 });
         }
         Ok(self.keep(batch))
+    }
+
+    /// Those that are on a card, and those that take its free slots: a hit is likelier to stay than an arrival.
+    fn hits_for_cards(&mut self) -> Batch {
+        let mut free: usize = self.experts.layers[self.in_flight.layer].free_on_cards.iter().sum();
+        let mut takes_a_slot = || free.checked_sub(1).map(|left| free = left).is_some();
+        self.hits.extract_if(.., |(_, mlp)| mlp.gate.is_on_card() || takes_a_slot()).collect()
     }
 
     /// The same in rising id, for results that are added as they come. Use only one of the two on a fetch.

@@ -64,7 +64,7 @@ impl InFlightReads {
 
     pub fn read(&mut self, sources: &mut Sources, experts: &[usize], are_guesses: bool) {
         let (catalog, mut reads) = (sources.readers.catalog(), Vec::new());
-        for (index, &expert) in experts.iter().enumerate() {
+        for (index, &expert) in (self.len()..).zip(experts) {
             let (piece, cancel_token) = (catalog.layers[self.layer].pieces.start + expert, CancelToken::default());
             let (runs, rank) =
                 (catalog.pieces[piece].runs(), if are_guesses { Rank::Guess(index) } else { Rank::Demand });

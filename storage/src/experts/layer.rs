@@ -53,9 +53,8 @@ impl LayerCache {
         }
         let emptiest = self.free_on_cards.iter_mut().enumerate().max_by_key(|(_, free)| **free);
         if let Some((card, free)) = emptiest.filter(|(_, free)| **free > 0 && !mlp.gate.is_on_card()) {
-            let settled = [&mlp.gate, &mlp.up, &mlp.down].map(|matrix| device.settle_expert(matrix, card));
-            let [Ok(gate), Ok(up), Ok(down)] = settled else { return false };
-            *mlp = Mlp { gate, up, down };
+            let Ok(settled) = device.settle_expert(mlp, card) else { return false };
+            *mlp = settled;
             *free -= 1;
         }
         self.cached[expert] = Some(mlp.clone());

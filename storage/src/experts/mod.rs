@@ -24,7 +24,7 @@ const WINDOW_BYTES: u64 = 600 << 20;
 
 /// A larger cache takes the rest as it fills, or a start would take minutes.
 const MOST_RESERVED_BYTES: u64 = 64 << 30;
-const RESERVING_THREADS: usize = 8;
+const RESERVING_THREADS: usize = 16;
 
 /// An early router is often wrong about one row, but seldom about this many.
 const SURE_VOTES: usize = 4;
@@ -68,6 +68,9 @@ pub struct Experts {
     /// The slots that the cache has lent to the window.
     read_ahead: usize,
     guessed: Option<InFlightReads>,
+    /// A layer, and the guesses for it that wait until the layer before has begun all its reads.
+    next_guesses: (usize, Vec<usize>),
+    count: usize,
     needed: u64,
     hits: u64,
     pub usage: Usage,
@@ -88,6 +91,8 @@ impl Experts {
             has_left_card: false,
             window: window(slot),
             guessed: None,
+            next_guesses: Default::default(),
+            count: catalog.layers.iter().map(|layer| layer.pieces.len()).sum(),
             needed: 0,
             hits: 0,
             usage: Usage::none(catalog),
@@ -123,8 +128,7 @@ impl Experts {
     pub fn set_read_ahead(&mut self, bytes: u64) {
         let uncovered = |layer: &LayerCache| layer.cached.len().saturating_sub(self.window);
         let slots = (bytes.min(self.room.memory / 2) / self.slot.max(1)) as usize;
-        let all: usize = self.layers.iter().map(|layer| layer.cached.len()).sum();
-        let holds_all = self.room.total() >= all as u64 * self.slot;
+        let holds_all = self.room.total() >= self.count as u64 * self.slot;
         let slots = if holds_all { 0 } else { slots.min(self.layers.first().map_or(0, uncovered)) };
         if slots != self.read_ahead {
             self.read_ahead = slots;
@@ -170,11 +174,10 @@ impl Experts {
     pub fn reserve(&self) -> Result<()> {
         let catalog = self.sources.readers.catalog();
         let Some(layer) = catalog.layers.first() else { return Ok(()) };
-        let all: usize = self.layers.iter().map(|layer| layer.cached.len()).sum();
         let slots = (self.room.memory.min(MOST_RESERVED_BYTES) / self.slot.max(1)) as usize + self.window;
         let lens = Vec::from_iter(catalog.pieces[layer.pieces.start].spans.iter().map(|span| slab_len(span.len)));
         let slabs = &self.sources.slabs;
-        files::in_parallel(&lens.repeat(slots.min(all)), RESERVING_THREADS, |&len| slabs.take(len)).map(drop)
+        files::in_parallel(&lens.repeat(slots.min(self.count)), RESERVING_THREADS, |&len| slabs.take(len)).map(drop)
     }
 
     /// Reads every expert of the layers whose cache has room for all.
@@ -196,8 +199,21 @@ impl Experts {
 
     /// Lets idle drives read the experts that a layer will probably need. The hub is never asked for a guess.
     pub fn guess(&mut self, layer: usize, routes: &Routes) {
-        let likely = self.layers[layer].predictor.guess(routes);
-        self.read_guesses(layer, likely.into_iter().map(|expert| expert as usize), self.window);
+        let likely = self.likely(layer, routes);
+        self.read_guesses(layer, &likely);
+    }
+
+    /// The same before the [`fetch`](Self::fetch) of the layer before, whose reads these follow without a pause.
+    pub fn guess_ahead(&mut self, layer: usize, routes: &Routes) {
+        self.next_guesses = (layer, self.likely(layer, routes));
+    }
+
+    fn likely(&mut self, layer: usize, routes: &Routes) -> Vec<usize> {
+        let mut predictor = std::mem::take(&mut self.layers[layer].predictor);
+        let mut likely = predictor.guess(routes, |expert| self.is_only_on_a_drive(layer, expert));
+        self.layers[layer].predictor = predictor;
+        likely.truncate(self.window);
+        likely
     }
 
     /// Whether there is room for a [`guess_union`](Self::guess_union).
@@ -209,19 +225,18 @@ impl Experts {
     pub fn guess_union(&mut self, layer: usize, routes: &Routes) {
         let mut votes = vec![0; self.layers[layer].cached.len()];
         routes.experts.iter().for_each(|&expert| votes[expert as usize] += 1);
-        self.read_guesses(layer, (0..votes.len()).filter(|&expert| votes[expert] >= SURE_VOTES), self.read_ahead);
+        let sure = (0..votes.len()).filter(|&expert| votes[expert] >= SURE_VOTES);
+        let unread = sure.filter(|&expert| self.is_only_on_a_drive(layer, expert));
+        self.read_guesses(layer, &Vec::from_iter(unread.take(self.read_ahead)));
     }
 
-    fn read_guesses(&mut self, layer: usize, likely: impl Iterator<Item = usize>, most: usize) {
+    fn is_only_on_a_drive(&self, layer: usize, expert: usize) -> bool {
         let catalog = self.sources.readers.catalog();
-        let mut experts = Vec::new();
-        for expert in likely {
-            let is_unread = self.layers[layer].cached[expert].is_none() && !experts.contains(&expert);
-            if is_unread && experts.len() < most && catalog.is_local(catalog.layers[layer].pieces.start + expert) {
-                experts.push(expert);
-            }
-        }
-        self.guessed.insert(InFlightReads::new(layer)).read(&mut self.sources, &experts, true);
+        self.layers[layer].cached[expert].is_none() && catalog.is_local(catalog.layers[layer].pieces.start + expert)
+    }
+
+    fn read_guesses(&mut self, layer: usize, experts: &[usize]) {
+        self.guessed.insert(InFlightReads::new(layer)).read(&mut self.sources, experts, true);
     }
 
     /// Starts reading those of a pass's experts that aren't cached or on their way, each of them once.

@@ -10,47 +10,56 @@ const WASTE: f32 = 0.08;
 const LEARNING_RATE: f32 = 0.05;
 /// Where no guess pays, the router is asked early only in one pass of this many.
 const RETRIAL: usize = 16;
+/// A guess that is less sure is not read.
+const LEAST_PRECISION: f32 = 0.5;
 
 #[derive(Default)]
 pub struct PrefetchPredictor {
-    /// How often a row's first guess is right, its second, and so on.
-    precision: Vec<f32>,
-    /// Each row's guesses, the surest first.
-    guessed: Vec<Vec<u32>>,
-    scored: usize,
+    /// For a row's first guess, its second, and so on: how often it is right if it needs a read, and of how many.
+    precision: Vec<(f32, usize)>,
+    /// Each with its rank.
+    guessed: Vec<(usize, usize)>,
     passes: usize,
 }
 
 impl PrefetchPredictor {
-    fn trusted(&self) -> usize {
-        let mut allowed = WASTE * self.precision.len() as f32;
-        let affordable = |precision: &&f32| {
-            allowed -= 1.0 - **precision;
-            allowed >= 0.0 && **precision > 0.5
-        };
-        self.precision.iter().take_while(affordable).count()
-    }
-
     pub fn wants_a_guess(&mut self) -> bool {
         self.passes += 1;
-        self.scored < RETRIAL || self.trusted() > 0 || self.passes.is_multiple_of(RETRIAL)
+        let pays = self.precision.iter().any(|&(precision, _)| precision > LEAST_PRECISION);
+        pays || self.passes < RETRIAL || self.passes.is_multiple_of(RETRIAL)
     }
 
-    /// The experts worth reading, the surest first and perhaps with repeats.
-    pub fn guess(&mut self, routes: &Routes) -> Vec<u32> {
-        self.guessed = super::weightiest_first(routes).chunks(routes.per_row).map(Vec::from).collect();
-        self.precision.resize(routes.per_row, 0.0);
-        (0..self.trusted()).flat_map(|rank| self.guessed.iter().map(move |row| row[rank])).collect()
+    /// The experts worth reading, the surest first and each once.
+    pub fn guess(&mut self, routes: &Routes, needs_a_read: impl Fn(usize) -> bool) -> Vec<usize> {
+        let choices = super::weightiest_first(routes);
+        self.precision.resize(routes.per_row, (0.0, 0));
+        self.guessed.clear();
+        for rank in 0..routes.per_row {
+            for expert in choices.chunks(routes.per_row).map(|row| row[rank] as usize) {
+                if needs_a_read(expert) && self.guessed.iter().all(|&(known, _)| known != expert) {
+                    self.guessed.push((expert, rank));
+                }
+            }
+        }
+        let mut allowed = WASTE * choices.len() as f32;
+        let mut likely = Vec::new();
+        for &(expert, rank) in &self.guessed {
+            let (precision, _) = self.precision[rank];
+            if precision > LEAST_PRECISION && 1.0 - precision <= allowed {
+                allowed -= 1.0 - precision;
+                likely.push(expert);
+            }
+        }
+        likely
     }
 
     pub fn score(&mut self, needed: &[bool]) {
-        for row in std::mem::take(&mut self.guessed) {
-            self.scored += 1;
+        for (expert, rank) in self.guessed.drain(..) {
+            let (precision, scored) = &mut self.precision[rank];
+            *scored += 1;
             // As if one wrong guess had come first.
-            let rate = LEARNING_RATE.max(1.0 / (self.scored + 1) as f32);
-            for (precision, expert) in self.precision.iter_mut().zip(row) {
-                *precision += rate * (f32::from(needed[expert as usize]) - *precision);
-            }
+            let rate = LEARNING_RATE.max(1.0 / (*scored + 1) as f32);
+            *precision += rate * (f32::from(needed[expert]) - *precision);
         }
     }
 }
@@ -63,14 +72,15 @@ mod tests {
     fn it_reads_the_guesses_that_come_true_and_stops_asking_where_none_do() {
         let routes = Routes { per_row: 4, experts: vec![0, 1, 2, 3], weights: vec![0.1, 0.4, 0.2, 0.3] };
         let mut predictor = PrefetchPredictor::default();
+        let is_unread = |expert| expert != 2;
         let mut after = |needed: [bool; 4]| {
             for _ in 0..100 {
-                predictor.guess(&routes);
+                predictor.guess(&routes, is_unread);
                 predictor.score(&needed);
             }
-            (predictor.guess(&routes), (0..32).filter(|_| predictor.wants_a_guess()).count())
+            (predictor.guess(&routes, is_unread), (0..32).filter(|_| predictor.wants_a_guess()).count())
         };
-        assert_eq!(after([false, true, false, true]), (vec![1, 3], 32));
+        assert_eq!(after([false, true, true, true]), (vec![1, 3], 32));
         assert_eq!(after([false; 4]), (vec![], 2));
     }
 }

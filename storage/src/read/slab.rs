@@ -116,14 +116,14 @@ impl Slabs {
     fn map(&self, count: usize, len: usize) -> Result<Vec<Area>> {
         let failed = |cause| StorageError::System { what: format!("allocate {len} bytes for weights"), cause };
         let map = Arc::new(MmapRaw::from(MmapOptions::new().len(count * len).map_anon().map_err(failed)?));
-        // Only hints. Huge pages make both the reads and the products faster, and pages that are there already keep
-        // neither the drive nor the card's driver waiting.
+        // Only a hint. Huge pages make both the reads and the products faster.
         #[cfg(target_os = "linux")]
-        {
-            map.advise(memmap2::Advice::HugePage).ok();
-            if self.device.is_some() && count == 1 {
-                map.advise(memmap2::Advice::PopulateWrite).ok();
-            }
+        map.advise(memmap2::Advice::HugePage).ok();
+        // Pages that are there already keep neither the drive nor the card's driver waiting. Asking the kernel to
+        // populate them would hold a lock that other threads need for their mappings.
+        if self.device.is_some() && count == 1 {
+            // SAFETY: the bytes are in the mapping, which nothing else has seen.
+            (0..len).step_by(PAGE).for_each(|at| unsafe { map.as_mut_ptr().add(at).write_volatile(0) });
         }
         let pin = self.device.as_ref().and_then(|device| device.upgrade()?.pin(map.clone())).map(Arc::new);
         let area = |index| Area {

@@ -109,10 +109,32 @@ impl Transfer {
         if let Some(at) = nan_scale(catalog, self.part, self.bytes.start, data) {
             return Err(catalog.complain(self.part, self.copy, at as u64, "holds the scale 255 (NaN)"));
         }
-        let mut sum = crc32fast::Hasher::new();
-        sum.update(if self.sums { data } else { &[] });
+        let sum = checksum(if self.sums { data } else { &[] });
         Ok(Sample { from: self.bytes.start, copy: self.copy, is_zero: self.minds_zeros && is_zero(data), sum })
     }
+}
+
+/// A core draws several streams from memory faster than one.
+fn checksum(data: &[u8]) -> crc32fast::Hasher {
+    const STREAMS: usize = 4;
+    const STEP: usize = 1024;
+    let stream_len = data.len().div_ceil(STREAMS).next_multiple_of(PAGE).max(PAGE);
+    let mut streams = Vec::from_iter(data.chunks(stream_len).map(|part| (part.chunks(STEP), crc32fast::Hasher::new())));
+    for _ in 0..stream_len / STEP {
+        for (steps, sum) in &mut streams {
+            let Some(step) = steps.next() else { continue };
+            #[cfg(target_arch = "x86_64")]
+            for line in (STEP..2 * STEP).step_by(64) {
+                use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+                // SAFETY: a prefetch never faults.
+                unsafe { _mm_prefetch::<_MM_HINT_T1>(step.as_ptr().wrapping_add(line).cast()) };
+            }
+            sum.update(step);
+        }
+    }
+    let mut sum = crc32fast::Hasher::new();
+    streams.iter().for_each(|(_, part)| sum.combine(part));
+    sum
 }
 
 pub fn is_zero(data: &[u8]) -> bool {
@@ -145,4 +167,16 @@ pub fn fault(catalog: &Catalog, part: Part, copy: Copies, sum: u32, is_zero: boo
         None => return None,
     };
     Some(catalog.complain(part, copy, 0, problem))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_checksum_in_streams_is_the_plain_one() {
+        let mut random = fastrand::Rng::with_seed(3);
+        for len in [0, 1, 4096, 16_384, 16_385].into_iter().chain([(); 40].map(|()| random.usize(..200_000))) {
+            let data = Vec::from_iter((0..len).map(|_| random.u8(..)));
+            assert_eq!(super::checksum(&data).finalize(), crc32fast::hash(&data));
+        }
+    }
 }

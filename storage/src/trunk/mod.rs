@@ -13,7 +13,7 @@ use std::time::Duration;
 use deltafin_kernels::{Device, Format, Matrix};
 
 use crate::catalog::{Kind, Part, Stored};
-use crate::read::{Readers, release_heap, slab_len};
+use crate::read::{Readers, Slabs, release_heap, slab_len};
 use crate::residency::Home;
 use crate::{Residency, Result, StorageError, Weight};
 pub(crate) use packing::{USUAL_SAVING, sample_saving};
@@ -53,7 +53,7 @@ const LOAD_AHEAD_BYTES: (u64, u64) = (96 << 20, 1 << 30);
 /// they are read are gone before memory fills. The result is by piece, with whether packing saved what
 /// was expected. `spare` is memory that has no other use meanwhile.
 fn load_resident(
-    device: &dyn Device,
+    device: &Arc<dyn Device>,
     readers: &Readers,
     mut members: Vec<(Member, bool)>,
     spare: u64,
@@ -63,12 +63,20 @@ fn load_resident(
     let (mut matrices, mut saved) = (HashMap::new(), 0);
     let is_converted = members.iter().any(|(member, on_card)| member.packing.is_some() || *on_card);
     let ahead = if is_converted { (spare / 2).clamp(LOAD_AHEAD_BYTES.0, LOAD_AHEAD_BYTES.1) } else { u64::MAX };
+    let staged = members.iter().filter(|(member, on_card)| *on_card && member.packing.is_some());
+    let largest = staged.map(|(member, _)| slab_len(member.stored.values().len() as u64)).max();
+    let mut staging = largest.map(|len| Slabs::new(0).pinned_for(device).take(len)).transpose()?;
     readers.read_each(&parts, ahead, &mut |index, bytes| {
         let (member, on_card) = members[index];
         let plain = member.stored.matrix(&[bytes]);
-        let packed = member.packing.and_then(|_| device.pack(&plain));
-        saved += packed.as_ref().map_or(0, |packed| plain.bytes() - packed.bytes());
-        matrices.insert(member.piece, device.settle(packed.unwrap_or(plain), on_card)?);
+        staging.take_if(|_| !on_card);
+        let packed = match (member.packing, &mut staging) {
+            (None, _) => None,
+            (_, Some(staging)) => device.pack_onto_card(&plain, staging.all())?,
+            _ => device.pack(&plain).map(|packed| (packed.clone(), packed.bytes())),
+        };
+        saved += packed.as_ref().map_or(0, |(_, bytes)| plain.bytes() - bytes);
+        matrices.insert(member.piece, device.settle(packed.map_or(plain, |(packed, _)| packed), on_card)?);
         Ok(())
     })?;
     let expected: u64 = members.iter().map(|(member, _)| member.expected_saving()).sum();
@@ -106,7 +114,7 @@ impl Trunk {
         let groups = members.iter().map(|group| group.iter().map(unread).collect()).collect();
         let readers = AssertUnwindSafe(readers);
         let mut trunk = Self { groups, ring: None, members, readers, waited_for_earlier_rings: Duration::ZERO };
-        if !trunk.load_staying(&**device, residency, spare)? {
+        if !trunk.load_staying(device, residency, spare)? {
             return Err(StorageError::Unpackable);
         }
         trunk.start_ring(device, residency.ring);
@@ -123,13 +131,13 @@ impl Trunk {
             *held = Held::Streamed(0);
         }
         release_heap();
-        let loaded = self.load_staying(&**device, residency, 0);
+        let loaded = self.load_staying(device, residency, 0);
         self.start_ring(device, residency.ring);
         loaded.map(drop)
     }
 
     /// Reads what is to stay and isn't here yet. Says whether packing saved what was expected.
-    fn load_staying(&mut self, device: &dyn Device, residency: &Residency, spare: u64) -> Result<bool> {
+    fn load_staying(&mut self, device: &Arc<dyn Device>, residency: &Residency, spare: u64) -> Result<bool> {
         let mut unread = Vec::new();
         for ((group, members), &home) in self.groups.iter().zip(&self.members).zip(&residency.homes) {
             let is_unread = |(held, _): &(&Held, _)| home != Home::Drives && matches!(held, Held::Streamed(_));
@@ -178,6 +186,11 @@ impl Trunk {
     /// A weight that is neither streamed nor a table. Unlike a lease, it may be looked at out of turn.
     pub fn resident(&self, weight: Weight) -> Option<&Matrix> {
         if let Held::Resident(matrix) = &self.groups[weight.group][weight.index] { Some(matrix) } else { None }
+    }
+
+    /// Whether a lease is free of side effects, so that any weight may be leased out of turn.
+    pub fn is_resident(&self) -> bool {
+        self.ring.is_none()
     }
 
     /// In all, for tensors that were still being read.

@@ -170,10 +170,6 @@ impl Architecture for Decoder {
     }
 
     /// These models' trunks fit any card.
-    fn upcoming_weights(&self, _layer: usize) -> Vec<Weight> {
-        Vec::new()
-    }
-
     fn embed(&self, ops: Ops, tokens: &[u32]) -> Result<Buffer> {
         let mut rows = ops.embed(self.embedding, tokens)?;
         ops.device.scale(&mut rows, self.dims.factors.embedding)?;

@@ -183,6 +183,11 @@ impl Architecture for K3 {
         weights
     }
 
+    fn dense_weights(&self, layer: usize) -> Vec<Weight> {
+        let shared = self.layers[layer].moe().and_then(|moe| moe.shared.as_ref());
+        shared.map(|mlp| vec![mlp.gate, mlp.up, mlp.down]).unwrap_or_default()
+    }
+
     fn embed(&self, ops: Ops, tokens: &[u32]) -> Result<Buffer> {
         ops.embed(self.embedding, tokens)
     }
@@ -207,7 +212,7 @@ impl Architecture for K3 {
             false => (finished, before.clone()),
         };
         let moe = layer.moe();
-        if let Some(moe) = moe.filter(|moe| stack.wants_a_guess(moe.experts)) {
+        if let Some(moe) = moe.filter(|moe| !stack.guesses_ahead(moe.router.gate) && stack.wants_a_guess(moe.experts)) {
             let early = layer.feed_forward_reader.read(ops, blocks, &running, dims.epsilon)?;
             stack.guess(moe.experts, &moe.router.route(ops, dims, &early)?);
             stack.lap(Stage::Routing);
@@ -217,6 +222,13 @@ impl Architecture for K3 {
 
         let x = layer.feed_forward_reader.read(ops, blocks, &running, dims.epsilon)?;
         let routes = moe.map(|moe| moe.router.route(ops, dims, &x)).transpose()?;
+        if let Some(next) = self.layers.get(stack.layer + 1)
+            && let Some(moe) = next.moe().filter(|moe| stack.guesses_ahead(moe.router.gate))
+            && stack.wants_a_guess(moe.experts)
+        {
+            let early = next.feed_forward_reader.read(ops, blocks, &running, dims.epsilon)?;
+            stack.experts.guess_ahead(moe.experts, &moe.router.route(ops, dims, &early)?);
+        }
         Ok(Attended { running, x, routes })
     }
 

@@ -36,7 +36,7 @@ impl MoeRouter {
 pub struct MoeLayer {
     pub router: MoeRouter,
     pub down: Weight,
-    shared: Option<MlpWeights>,
+    pub shared: Option<MlpWeights>,
     norm: Weight,
     pub up: Weight,
     pub experts: usize,

@@ -47,6 +47,9 @@ impl Layout {
     fn fastest(proof: Proof, format: Format, tokens: usize, cols: usize) -> Self {
         match (proof, format, tokens) {
             (_, Format::F32 | Format::Bf16 | Format::Int8 | Format::Packed, 1) => Self::Single,
+            // With narrower registers, widening it takes longer than fetching it.
+            #[cfg(target_arch = "x86_64")]
+            (Proof::Avx512(_), Format::Mxfp4, 1) => Self::Single,
             // Its tile of four tokens is no faster than the direct one.
             #[cfg(target_arch = "x86_64")]
             (Proof::Avx2(simd), Format::Bf16, 2 | 3 | 5 | 6 | 9..=56) if cols.is_multiple_of(widen::STEP) => {

@@ -6,10 +6,11 @@ use std::ops::Range;
 use super::Product;
 use super::direct::{finish, multiply_step};
 use super::widen::{Row, STEP, Stored};
+use crate::Format;
 use crate::cpu::simd::Simd;
 
 const STREAMS: usize = 4;
-const PREFETCH_BYTES: usize = 512;
+const PREFETCH_BYTES: usize = 2048;
 
 /// # Safety
 /// As for [`Product::compute_as`].
@@ -18,15 +19,29 @@ pub unsafe fn multiply<S: Simd, F: Stored>(simd: S, product: &Product, rows: Ran
     let (weights, spacing) = (&product.weights, rows.len().div_ceil(STREAMS));
     let x = &product.x.lines.as_chunks::<1>().0.as_chunks().0[..weights.cols() / STEP];
     for first in rows.start..rows.start + spacing {
-        let streams: [Row; STREAMS] = Row::spaced(weights, first, spacing);
+        let mut streams: [Row; STREAMS] = Row::spaced(weights, first, spacing);
         let mut chains = [[simd.splat(0.0)]; STREAMS];
-        for (step, x) in x.iter().enumerate() {
+        // Whole cache lines of each stream at a time.
+        let unrolled = const { 64usize.div_ceil(F::STEP_BYTES) };
+        let runs = x.chunks_exact(unrolled);
+        let rest = runs.remainder();
+        for run in runs {
             for row in &streams {
-                for line in 0..F::STEP_BYTES.div_ceil(64) {
-                    simd.prefetch(row.values.wrapping_add(step * F::STEP_BYTES + PREFETCH_BYTES + 64 * line));
+                for line in 0..(unrolled * F::STEP_BYTES).div_ceil(64) {
+                    simd.prefetch(row.values.wrapping_add(PREFETCH_BYTES + 64 * line));
+                }
+                if F::FORMAT == Format::Mxfp4 {
+                    simd.prefetch(row.scales.wrapping_add(PREFETCH_BYTES / F::STEP_BYTES));
                 }
             }
-            // SAFETY: the rows are the view's, and `x` has only their whole steps.
+            for (step, x) in run.iter().enumerate() {
+                // SAFETY: the rows are the view's, and `x` has only their whole steps.
+                unsafe { multiply_step::<S, F, STREAMS, 1>(simd, &streams, step, x, &mut chains) };
+            }
+            streams.iter_mut().for_each(|row| row.skip::<F>(unrolled));
+        }
+        for (step, x) in rest.iter().enumerate() {
+            // SAFETY: as above.
             unsafe { multiply_step::<S, F, STREAMS, 1>(simd, &streams, step, x, &mut chains) };
         }
         for (row, chains) in (first..rows.end).step_by(spacing).zip(chains) {

@@ -84,8 +84,23 @@ INLINE float4 widen(const u8* step, const u8* stored, u32 scale, int quad) {
     return from_bf16(__byte_perm(low, high, 0x5240), __byte_perm(low, high, 0x7361));
 }
 
-// Above it, `widen_step` is wrong for MXFP4. It takes weights above 12 to need more.
-constexpr u32 LARGEST_QUICK_SCALE = 128;
+// With this bit in a scale, `widen_step` may be wrong for MXFP4. It takes weights above 6 to need it.
+constexpr u32 LARGE_SCALES = 0x80808080u;
+
+// The product of the high BF16s of two pairs. The factor's low one is zero, so the resulting pair is an F32 as it stands.
+INLINE float scale_high(u32 pair, u32 factor) {
+    // -0 and +0, which keep each half's zero as it must be. The compiler would take a constant apart, and triple the work.
+    u32 zeros = 0x80000000u * gridDim.z, product;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(pair), "r"(factor), "r"(zeros));
+    return __uint_as_float(product);
+}
+
+// Written so, it becomes part of the instruction that uses it.
+INLINE u32 low_twice(u32 pair) {
+    u32 twice;
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low};}" : "=r"(twice) : "r"(pair));
+    return twice;
+}
 
 // The same for both halves of a step: columns from 4·quad, and from 16 + 4·quad.
 template <int F>
@@ -93,15 +108,14 @@ INLINE void widen_step(const u8* step, const u8* stored, u32 scale, int quad, fl
     const u16* own = (const u16*)step + quad;
     if constexpr (F == MXFP4 && __CUDA_ARCH_LIST__ >= 800) {
         // A code's bits, put at the bottom of a BF16's exponent, are its value times 2^-126. An exact product scales it.
-        u32 codes = __byte_perm(own[0], own[4], 0x5410), pairs[4];
+        u32 codes = __byte_perm(own[0], own[4], 0x5410), factor = (scale << 23) + 0x3f000000u;
+        float low[4], high[4];
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             u32 tiny = (codes >> i / 2 * 8 & 0x000f000fu << i % 2 * 4) * (0x1040u >> i % 2 * 4) & 0x81c081c0u;
-            asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pairs[i]) : "r"(tiny), "r"(scale * 0x00800080u + 0x3f003f00u), "r"(0x80008000u));
+            low[i] = scale_high(low_twice(tiny), factor), high[i] = scale_high(tiny, factor);
         }
-        auto low = [&](int i) { return __uint_as_float(pairs[i] * 65536u); };
-        auto high = [&](int i) { return __uint_as_float(pairs[i] & 0xffff0000u); };
-        halves[0] = make_float4(low(0), low(1), low(2), low(3)), halves[1] = make_float4(high(0), high(1), high(2), high(3));
+        halves[0] = make_float4(low[0], low[1], low[2], low[3]), halves[1] = make_float4(high[0], high[1], high[2], high[3]);
     } else if (F == PACKED) {
         u32 bases = scale * 0x01010101u, high[2];
         for (int half = 0; half < 2; half++) high[half] = look_up(own[16 + 4 * half], bases + 0x03020100u, bases + 0x07060504u);

@@ -93,21 +93,22 @@ INLINE void product_few(const ProductArgs& job, int token_blocks) {
     for (int stage = 0; stage < STAGES - 1; stage++) fetch(stage);
 
     float4 chains[R][T] = {};
-    u32 bases[R], largest_scale = 0;
+    u32 bases[R], scale_bits = 0;
     for (int r = 0; r < R; r++) bases[r] = F == PACKED ? w.scales[first_row + min(own + 8 * r, last)] : 0;
 
     for (int stage = 0; stage * STEPS < steps; stage++) {
         await_copy_groups<STAGES - 2>();
         __syncthreads();
         fetch(stage + STAGES - 1);
-        auto multiply = [&](int index) {
+        auto multiply = [&](int index, bool is_whole_stage) {
             int slot = stage % STAGES;
             float4 weights[R][2];
 #pragma unroll
             for (int r = 0; r < R; r++) {
                 const u8* stored = values + (min(own + 8 * r, last) * row_bytes + (stage * STEPS + index) * STEP_BYTES);
                 u32 scale = F == MXFP4 ? scales_in[slot][own + 8 * r][index] : bases[r];
-                largest_scale = max(largest_scale, scale);
+                if (F == MXFP4 && !is_whole_stage) scale_bits |= scale;
+                else if (F == MXFP4 && index % 4 == 0) scale_bits |= *(const u32*)&scales_in[slot][own + 8 * r][index];
                 widen_step<F>(&rows_in[slot][own + 8 * r][index * STEP_BYTES], stored, scale, quad, weights[r]);
             }
 #pragma unroll
@@ -122,17 +123,17 @@ INLINE void product_few(const ProductArgs& job, int token_blocks) {
         };
         if ((stage + 1) * STEPS <= steps) {
 #pragma unroll(R * T <= 2 ? 16 : 4)
-            for (int index = 0; index < STEPS; index++) multiply(index);
+            for (int index = 0; index < STEPS; index++) multiply(index, true);
         } else {
 #pragma unroll 1
-            for (int index = 0; stage * STEPS + index < steps; index++) multiply(index);
+            for (int index = 0; stage * STEPS + index < steps; index++) multiply(index, false);
         }
     }
 #pragma unroll
     for (int i = 0; i < R * T; i++) {
         int row = first_row + own + 8 * (i / T), token = first_token + i % T;
         float4 c = chains[i / T][i % T];
-        if (F == MXFP4 && largest_scale > LARGEST_QUICK_SCALE) c = lanes_slowly(w, min(row, w.rows - 1), x[i % T], quad);
+        if (F == MXFP4 && scale_bits & LARGE_SCALES) c = lanes_slowly(w, min(row, w.rows - 1), x[i % T], quad);
         for (int distance = 2; distance; distance /= 2) {
             c.x += __shfl_xor_sync(~0u, c.x, distance), c.y += __shfl_xor_sync(~0u, c.y, distance);
             c.z += __shfl_xor_sync(~0u, c.z, distance), c.w += __shfl_xor_sync(~0u, c.w, distance);
