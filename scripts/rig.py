@@ -112,8 +112,9 @@ class Bench:
             place.kill()
         crc = zlib.crc32(self.expert.read_bytes())
         lines = [written.read_text().splitlines()[0], *(f"{name} {crc:08x} ." for name in os.listdir(self.drives[0]))]
-        (self.model / ".deltafin").mkdir()
-        (self.model / ".deltafin/checksums").write_text("\n".join(lines))
+        for drive in [self.model, *self.drives[1:]]:
+            (drive / ".deltafin").mkdir()
+            (drive / ".deltafin/checksums").write_text("\n".join(lines if drive == self.model else lines[:1]))
 
     def machine_flags(self, machine: Machine) -> list[str]:
         def budget(gib: int) -> int:

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use deltafin_engine::{Options, Source, Survey, budget, install_folder};
+use deltafin_engine::{Card, Options, Source, Survey, budget, install_folder};
 use deltafin_kernels::{Activation, Cpu, Device, Format, Isa, Matrix, Mlp};
 use deltafin_storage::{K3_REPO, Size, Store, free_space};
 use deltafin_text::Codec;
@@ -95,9 +95,10 @@ fn bits(device: &dyn Device) -> Result<Vec<u32>> {
     Ok(all)
 }
 
-/// Its memory, if it gives the bits of the scalar code.
-fn gpu(options: &Options) -> Result<Option<(u64, String)>> {
-    let Some((card, speeds)) = machine::find_card(options)? else { return Ok(None) };
+/// The card, if it gives the bits of the scalar code.
+fn gpu(options: &Options) -> Result<Option<(Card, String)>> {
+    let Some(card) = Card::find(options)? else { return Ok(None) };
+    let speeds = machine::card(&card, options).map_err(|cause| format!("{} can't be used: {cause}", card.gpu.name))?;
     if bits(&card.open(options, false)?)? != bits(&Cpu::new(Some(Isa::Scalar), Some(1))?)? {
         return Err(format!(
             "{} gives other bits than scalar code; use --device cpu, and test the card",
@@ -106,7 +107,8 @@ fn gpu(options: &Options) -> Result<Option<(u64, String)>> {
         .into());
     }
     let (name, speeds) = (&card.gpu.name, machine::describe_card(speeds));
-    Ok(Some((card.budget, format!("{name} gives the same bits, and {} may be used; {speeds}", Size(card.budget)))))
+    let text = format!("{name} gives the same bits, and {} may be used; {speeds}", Size(card.budget));
+    Ok(Some((card, text)))
 }
 
 /// Every instruction set must give the bits of the scalar code.
@@ -129,7 +131,7 @@ fn model(
     report: &mut Report,
     source: Source,
     options: &Options,
-    (memory, card): (Option<u64>, Option<u64>),
+    (memory, card): (Option<u64>, Option<Card>),
     deep: bool,
 ) -> Result<()> {
     let (meta, found) = (source.meta(), format!("{} in {}", source.name.escape_debug(), source.folder.display()));
@@ -140,7 +142,7 @@ fn model(
         Codec::open(meta).map(|codec| ((), format!("{} ids", codec.tokenizer().vocab_size()))).map_err(Into::into),
     )?;
     let Some(mut survey) = survey else { return Ok(()) };
-    survey.demands.card = card;
+    survey.demands.run_on(card.as_ref());
     if let Some(memory) = memory {
         report.check("plan", survey.plan(memory, options).map(|plan| ((), plan.to_string())).map_err(Into::into))?;
     }

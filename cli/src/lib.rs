@@ -91,6 +91,7 @@ pub fn server_main() -> ExitCode {
 
 fn execute(command: Command) -> ExitCode {
     console::show_notices();
+    machine::allow_many_files();
     let done = |result: Result<()>| result.map(|()| ExitCode::SUCCESS);
     let result = match command {
         Command::Run(args) => run::run(&args),

@@ -4,6 +4,7 @@ use deltafin_engine::{Card, CardSpeeds, Options, Survey};
 use deltafin_kernels::ceilings;
 pub use deltafin_kernels::threads;
 use deltafin_storage::probe_folder;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::Result;
 
@@ -26,7 +27,7 @@ pub fn arithmetic(threads: usize) -> f64 {
     best(|| ceilings::arithmetic(threads))
 }
 
-fn card(card: &Card, options: &Options) -> Result<CardSpeeds> {
+pub fn card(card: &Card, options: &Options) -> Result<CardSpeeds> {
     let cuda = card.open(options, false)?;
     let memory = cuda.copy_speed(MEMORY_PROBE_BYTES.min(card.budget as usize / 4))?;
     Ok(CardSpeeds { memory, arithmetic: card.gpu.arithmetic, upload: cuda.rates()?.upload })
@@ -38,6 +39,17 @@ pub fn find_card(options: &Options) -> Result<Option<(Card, CardSpeeds)>> {
     match card(&found, options) {
         Ok(speeds) => Ok(Some((found, speeds))),
         Err(cause) => Ok(Card::do_without(options, cause).map(|()| None)?),
+    }
+}
+
+/// The default of 256 on a Mac, or 1,024 elsewhere, is only a convention. A Mac refuses more than its own limit.
+pub fn allow_many_files() {
+    let Ok((now, most)) = getrlimit(Resource::RLIMIT_NOFILE) else { return };
+    let wanted = [1 << 20, 1 << 16, 10_240].map(|files| most.min(files));
+    for files in wanted {
+        if files <= now || setrlimit(Resource::RLIMIT_NOFILE, files, most).is_ok() {
+            return;
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use deltafin_storage::{Progress, Size};
+use deltafin_storage::{Progress, Size, StayAwake};
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::console;
@@ -50,5 +50,6 @@ impl Meter {
 /// For a transfer of `total` bytes.
 pub fn with_meter<T>(what: &str, total: u64, work: impl FnOnce(Progress) -> T) -> T {
     let meter = Meter::new(what, total, OF_BYTES, |bytes| Size(bytes).to_string(), 10);
+    let _awake = StayAwake::begin();
     work(&|bytes| meter.advance(bytes))
 }

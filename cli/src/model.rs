@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use deltafin_engine::{DeviceChoice, DrafterChoice, Engine, Isa, Options, Source, Spine};
+use deltafin_engine::{DeviceChoice, DrafterChoice, Engine, Extras, Isa, Options, Source, Spine};
 use deltafin_server::STAND_IN_NOTICE;
 
 use crate::{Result, size};
@@ -124,8 +124,8 @@ impl ModelArgs {
     }
 
     /// `options` are these flags', with what the command adds.
-    pub fn open(&self, options: &Options) -> Result<Engine> {
-        let engine = Engine::open_with_cards(options, self.further_cards())?;
+    pub fn open(&self, options: &Options, extras: Extras) -> Result<Engine> {
+        let engine = Engine::open_with(options, &extras.with_cards(self.further_cards()))?;
         announce(engine.served().stand_in);
         Ok(engine)
     }

@@ -84,6 +84,7 @@ pub fn plan(args: &Args) -> Result<()> {
     // A card of a given size may be imagined, so this machine's own is not held to that size.
     let own =
         machine::find_card(&Options { gpu_memory: options.gpu_memory.filter(|&bytes| bytes == 0), ..options.clone() })?;
+    let own_card = own.as_ref().map(|(card, _)| card.clone());
     let (gpu_name, card, gpu) = match (own, options.gpu_memory) {
         (Some((card, speeds)), asked) => (card.gpu.name, Some(asked.unwrap_or(card.budget)), Some(speeds)),
         (None, Some(bytes @ 1..)) if options.device == DeviceChoice::Auto => {
@@ -93,11 +94,13 @@ pub fn plan(args: &Args) -> Result<()> {
     };
     let demands = match &mut survey {
         Some(survey) => {
+            survey.demands.run_on(own_card.as_ref());
             survey.demands.card = card;
             survey.plan(budget, &options).map(|_| survey.demands.clone())?
         }
         None => {
             let mut demands = Demands::imagine(&config, &options)?;
+            demands.run_on(own_card.as_ref());
             demands.card = card;
             demands.drop_unfit_card(budget, &options).map(|()| demands)?
         }

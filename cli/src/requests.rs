@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 
 use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser};
-use deltafin_engine::{Engine, Options};
+use deltafin_engine::{Engine, Extras, Options};
 use deltafin_server::Settings;
 use deltafin_text::Effort;
 
@@ -39,11 +39,12 @@ pub struct RequestArgs {
 
 impl RequestArgs {
     pub fn open(&self, model: &ModelArgs) -> Result<Engine> {
-        let mut engine = model.open(&Options {
+        let options = Options {
             response_memo_entries: self.response_memo_entries,
             response_memo_bytes: self.response_memo_bytes,
             ..model.options()
-        })?;
+        };
+        let mut engine = model.open(&options, Extras::default().taking_requests())?;
         if let Some(parallel) = self.parallel.and_then(NonZeroUsize::new) {
             engine.set_parallel(parallel);
         }

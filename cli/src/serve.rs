@@ -3,7 +3,7 @@
 use std::net::TcpListener;
 
 use clap::builder::RangedU64ValueParser;
-use deltafin_server::{Origin, Server, Settings};
+use deltafin_server::{Loading, Origin, Settings};
 
 use crate::model::ModelArgs;
 use crate::requests::RequestArgs;
@@ -56,6 +56,8 @@ pub fn serve(args: Args) -> Result<()> {
              model. Set --api-key or DELTAFIN_API_KEY."
         );
     }
+    let cannot_start = |error| format!("cannot start the server: {error}");
+    let loading = Loading::start(listener).map_err(cannot_start)?;
     let engine = args.requests.open(&args.model)?;
     let settings = Settings {
         max_request_bytes: usize::try_from(args.max_request_bytes).unwrap_or(usize::MAX),
@@ -72,10 +74,12 @@ pub fn serve(args: Args) -> Result<()> {
         tracing::error!("panicked at {}", panic.location().map_or("an unknown place".into(), ToString::to_string));
     }));
     let mut stop_requests = signals::stop_requests()?;
-    let server =
-        Server::start(listener, engine, settings).map_err(|error| format!("cannot start the server: {error}"))?;
-    console::note(&format!("listening on http://{address}\n"));
+    let grace = settings.timings.stop_grace;
+    console::queue_notices()?;
+    let server = loading.serve(engine, settings).map_err(cannot_start)?;
+    tracing::info!("listening on http://{address}");
     stop_requests.forever().next();
     server.stop();
+    console::flush_notices(grace);
     Ok(())
 }

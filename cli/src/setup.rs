@@ -3,8 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use clap::ArgGroup;
-use deltafin_engine::{Options, install_folder};
-use deltafin_storage::{Config, DSPARK_REPO, K3_REPO, Manifest, QWEN_REPOS, Repo, Setup, Size, Store, Weights};
+use deltafin_engine::{Options, Source, Survey, earlier_drafter, earlier_install, install_folder};
+use deltafin_storage::{
+    Config, DSPARK_REPO, K3_REPO, Manifest, QWEN_REPOS, Repo, Setup, Size, Store, Usage, Warming, Weights,
+};
 use deltafin_verifier::Blueprint;
 
 use crate::Result;
@@ -17,7 +19,7 @@ pub struct Args {
     /// Fetch all the weights, and for Kimi K3, DSpark too. Run it again to resume, or to mend an install
     #[arg(long, conflicts_with = "stream")]
     full: bool,
-    /// Fetch only the trunk; each expert is fetched when it is first needed, and kept
+    /// Fetch only the trunk, and DSpark; each expert is fetched when it is first needed, and kept
     #[arg(long)]
     stream: bool,
     /// The model's hub id
@@ -34,7 +36,9 @@ pub struct Args {
 }
 
 #[derive(clap::Args)]
-#[command(after_help = "HF_ENDPOINT, HF_TOKEN, HTTPS_PROXY and the system's certificates are obeyed.")]
+#[command(
+    after_help = "HF_ENDPOINT, HF_TOKEN, HF_TOKEN_PATH, HTTPS_PROXY, ALL_PROXY and the system's certificates are obeyed."
+)]
 pub struct Common {
     /// Say what would be fetched and where to, and write nothing
     #[arg(long, conflicts_with = "check")]
@@ -62,14 +66,14 @@ fn whole(repo: &str) -> Wanted<'_> {
 
 pub fn setup(args: &Args) -> Result<()> {
     let mut wanted = vec![Wanted { repo: &args.model, streams: args.stream, drives: &args.drive }];
-    let has_dspark = args.full || args.common.check && args.common.folder(DSPARK_REPO)?.exists();
+    let has_dspark = !args.common.check || args.common.folder(DSPARK_REPO)?.exists();
     wanted.extend((has_dspark && args.model == K3_REPO).then(|| whole(DSPARK_REPO)));
     wanted.extend(QWEN_REPOS.into_iter().filter(|&repo| args.include_qwen && repo != args.model).map(whole));
-    args.common.install(&wanted)
+    args.common.provide(wanted)
 }
 
 pub fn setup_qwen(args: &Common) -> Result<()> {
-    args.install(&QWEN_REPOS.map(whole))
+    args.provide(QWEN_REPOS.map(whole).into())
 }
 
 fn is_dspark(config: &Config) -> bool {
@@ -85,7 +89,50 @@ impl Common {
         if !Repo::is_id(repo) {
             return Err(format!("--model {repo:?} is not a hub id such as {K3_REPO}").into());
         }
-        Ok(install_folder(&Options { model_root: self.model_root.clone(), ..Options::default() }, repo)?)
+        Ok(install_folder(&self.options(), repo)?)
+    }
+
+    fn options(&self) -> Options {
+        Options { model_root: self.model_root.clone(), ..Options::default() }
+    }
+
+    /// What an install of the earlier engine has is not fetched again.
+    fn provide(&self, wanted: Vec<Wanted>) -> Result<()> {
+        let Some(earlier) = earlier_install(&self.options()) else { return self.install(&wanted) };
+        let mut rest = Vec::new();
+        for wanted in wanted {
+            let is_drafter = wanted.repo == DSPARK_REPO || QWEN_REPOS.contains(&wanted.repo);
+            let drafter = earlier_drafter(&earlier, wanted.repo).filter(|_| is_drafter);
+            match drafter {
+                _ if self.folder(wanted.repo)?.exists() => rest.push(wanted),
+                Some(folder) => line(format_args!("{} is in {} already", wanted.repo, folder.display()))?,
+                None if wanted.repo == K3_REPO => self.complete_earlier(&earlier, &wanted)?,
+                None => rest.push(wanted),
+            }
+        }
+        if rest.is_empty() { Ok(()) } else { self.install(&rest) }
+    }
+
+    fn complete_earlier(&self, folder: &Path, wanted: &Wanted) -> Result<()> {
+        if self.check {
+            return check(wanted, folder);
+        }
+        let options = Options { model: Some(K3_REPO.into()), drives: wanted.drives.into(), ..self.options() };
+        let survey = Survey::open(Source::find(&options)?, &options)?;
+        let catalog = survey.blueprint.weights.catalog()?;
+        let warming =
+            Warming::new(catalog, &Usage::open(catalog, &[])?, if wanted.streams { 0 } else { u64::MAX }, true);
+        let (missing, all) = catalog.missing_experts();
+        line(format_args!(
+            "{K3_REPO} is in {} already, with {} of {all} experts; {} to fetch",
+            folder.display(),
+            all - missing,
+            Size(warming.bytes)
+        ))?;
+        if !self.dry_run {
+            with_meter("fetching experts", warming.bytes, |progress| warming.run(self.workers.into(), progress))?;
+        }
+        Ok(())
     }
 
     fn install(&self, wanted: &[Wanted]) -> Result<()> {

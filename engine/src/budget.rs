@@ -16,7 +16,15 @@ pub fn budget(asked: Option<u64>) -> Result<u64> {
     system.refresh_memory();
     let (limit, room) =
         cgroup_room(&read_to_string("/proc/self/cgroup").unwrap_or_default(), Path::new("/sys/fs/cgroup"));
-    let (limit, free) = (limit.min(system.total_memory()), room.min(system.available_memory()) / 10 * 9);
+    let limit = limit.min(system.total_memory());
+    // On a Mac, "available" includes what other programs are using.
+    let available = if cfg!(target_os = "macos") {
+        system.total_memory().saturating_sub(system.used_memory())
+    } else {
+        system.available_memory()
+    };
+    let zfs = zfs_cache(&read_to_string("/proc/spl/kstat/zfs/arcstats").unwrap_or_default());
+    let free = room.min(available + zfs) / 10 * 9;
     match asked {
         Some(asked) if asked > limit => {
             tracing::warn!(
@@ -28,6 +36,15 @@ pub fn budget(asked: Option<u64>) -> Result<u64> {
         }
         asked => Ok(asked.unwrap_or(free)),
     }
+}
+
+/// What ZFS's cache would give back. Linux counts it as used.
+fn zfs_cache(statistics: &str) -> u64 {
+    let figure = |name: &str| {
+        let line = statistics.lines().find(|line| line.split_whitespace().next() == Some(name))?;
+        line.split_whitespace().last()?.parse::<u64>().ok()
+    };
+    figure("size").zip(figure("c_min")).map_or(0, |(size, least)| size.saturating_sub(least))
 }
 
 /// The lowest limit of the process's cgroups and their parents, and the least that one has left. The page cache counts as
@@ -60,6 +77,12 @@ fn cgroup_room(memberships: &str, mount: &Path) -> (u64, u64) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn zfs_gives_back_its_cache_down_to_its_least() {
+        let statistics = "9 1 0x01 147 39984\nname  type data\nc_min   4    100\ndata_size 4 7\nsize    4    900\n";
+        assert_eq!([zfs_cache(statistics), zfs_cache("")], [800, 0]);
+    }
 
     #[test]
     fn a_parents_limit_counts_and_the_page_cache_is_free() {

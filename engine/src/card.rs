@@ -8,7 +8,7 @@ use deltafin_kernels::cuda::{Cuda, Gpu, Shelf};
 use deltafin_storage::Size;
 
 use crate::source::model_root;
-use crate::{Demands, EngineError, Options, Plan, Result};
+use crate::{Demands, EngineError, Options, Plan, Result, budget};
 
 /// Left free by default, for the allocator's gaps and for a desktop: this much, and a fiftieth.
 const MARGIN: u64 = 384 << 20;
@@ -75,7 +75,9 @@ impl Card {
 
     /// One of `shares` equal parts of a GPU.
     fn of(gpu: Gpu, options: &Options, shares: usize) -> Self {
-        let usable = gpu.free.saturating_sub(MARGIN + gpu.free / 50) / shares as u64;
+        // The driver counts the host's page cache as taken. The plan divides one budget between the two.
+        let free = budget(options.memory).ok().filter(|_| gpu.is_integrated).unwrap_or(gpu.free);
+        let usable = free.saturating_sub(MARGIN + free / 50) / shares as u64;
         if options.gpu_memory > Some(usable) {
             tracing::warn!("--gpu-memory is more than the GPU can spare; using {}", Size(usable));
         }

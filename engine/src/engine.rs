@@ -1,15 +1,18 @@
 use std::collections::VecDeque;
+use std::fs::DirBuilder;
 use std::num::NonZeroUsize;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use deltafin_kernels::{ARITHMETIC_VERSION, Cpu, Device, Isa};
 use deltafin_kv::{Prefixes, Room};
-use deltafin_storage::{Size, StorageError, Trace};
+use deltafin_storage::{Size, StorageError, Trace, leave_out_of_backups};
 use deltafin_text::Codec;
 use deltafin_verifier::{Model, ModelError};
 
 use crate::drafting::Drafting;
+use crate::error::catch_panic;
 use crate::events::Blocking;
 use crate::loans::Loans;
 use crate::memo::Replies;
@@ -18,8 +21,8 @@ use crate::runner::{Paused, Runner};
 use crate::scores::PromptScores;
 use crate::source::model_root;
 use crate::{
-    Admitted, Card, Demands, DrafterChoice, EngineError, Listener, Options, Outcome, Plan, Result, Served, Source,
-    Spine, Stats, Survey, budget,
+    Admitted, Card, Demands, DrafterChoice, EngineError, Extras, Listener, Options, Outcome, Plan, Result, Served,
+    Source, Spine, Stats, Survey, budget,
 };
 
 /// About thirty of K3's prefixes.
@@ -35,6 +38,7 @@ pub struct Engine {
     /// The oldest first.
     pub(crate) paused: VecDeque<Paused>,
     pub(crate) pools: Pools,
+    pub(crate) lasting_fault: Arc<OnceLock<String>>,
     loans: Loans,
     parallel: usize,
     served: Arc<Served>,
@@ -45,17 +49,16 @@ pub struct Engine {
 impl Engine {
     /// Everything that can be wrong with the options or the files' layout is found before any weight is read.
     pub fn open(options: &Options) -> Result<Self> {
-        Self::open_with_cards(options, &[])
+        Self::open_with(options, &Extras::default())
     }
 
-    /// With the cards of these numbers beside the one that [`Options::device`] names. They run experts.
-    pub fn open_with_cards(options: &Options, further: &[usize]) -> Result<Self> {
+    pub fn open_with(options: &Options, extras: &Extras) -> Result<Self> {
         options.check()?;
         let source = Source::find(options)?;
-        let mut cards = Card::find_all(options, further)?;
+        let mut cards = Card::find_all(options, &extras.further_cards)?;
         let mut may_pack = true;
         loop {
-            match Self::load(source.clone(), &cards, options, may_pack) {
+            match catch_panic(|| Self::load(source.clone(), &cards, options, extras, may_pack)).flatten() {
                 Err(EngineError::Model(ModelError::Storage(error @ StorageError::Unpackable))) if may_pack => {
                     tracing::warn!("{error}; loading them again as they are");
                     may_pack = false;
@@ -71,11 +74,12 @@ impl Engine {
         }
     }
 
-    fn load(source: Source, cards: &[Card], options: &Options, may_pack: bool) -> Result<Self> {
+    fn load(source: Source, cards: &[Card], options: &Options, extras: &Extras, may_pack: bool) -> Result<Self> {
         let card = cards.first();
         let cpu = Cpu::new(options.isa, options.threads).map_err(|cause| EngineError::Setup(cause.to_string()))?;
         let mut survey = Survey::open(source, options)?;
-        survey.demands.card = card.map(|card| card.budget);
+        survey.demands.run_on(card);
+        survey.demands.takes_requests = extras.takes_requests;
         let codec = Codec::open(survey.source.meta())?;
         check_vocabulary(&survey.source, &codec, survey.demands.shape.vocab)?;
         let (plan, pools, drafter_set) = survey.plan_with_drafters(budget(options.memory)?, options, may_pack)?;
@@ -88,8 +92,9 @@ impl Engine {
         let name = source.served_name(&shape);
         let threads = format!("{} threads ({isa})", cpu.threads());
         let helpers = Card::helpers(cards.get(1..).unwrap_or_default(), &demands, &plan, options)?;
-        let (device, processors): (Arc<dyn Device>, _) = match card.filter(|_| plan.card.is_some()) {
-            Some(card) => {
+        let (device, processors): (Arc<dyn Device>, _) = match card.zip(plan.card.as_ref()) {
+            Some((card, planned)) => {
+                let card = Card { budget: planned.budget, ..card.clone() };
                 let cuda = card.open_with(&helpers, options, true)?;
                 if !demands.footprint.fits_all_experts(plan.expert_cache.card) {
                     cuda.rates()?;
@@ -133,6 +138,10 @@ impl Engine {
         }
         model.set_taps(drafting.taps());
         let room = Room { memory: plan.state_memory, disk: state_folder(options) };
+        if let Some((folder, _)) = room.disk.as_ref().filter(|_| cfg!(target_os = "macos")) {
+            DirBuilder::new().recursive(true).mode(0o700).create(folder).ok();
+            leave_out_of_backups(folder);
+        }
         let host: Arc<dyn Device> = Arc::new(Cpu::new(None, Some(1))?);
         let mut prefixes = Prefixes::open(host.clone(), &shape.layers, identity, room)
             .map_err(|cause| EngineError::Setup(format!("can't start the thread that saves state: {cause}")))?;
@@ -160,6 +169,7 @@ impl Engine {
             scores: PromptScores::default(),
             paused: VecDeque::new(),
             pools,
+            lasting_fault: Arc::default(),
             loans: Loans::default(),
             parallel: pools.parallel(),
             served,
@@ -174,6 +184,11 @@ impl Engine {
 
     pub fn plan(&self) -> &Plan {
         &self.served.plan
+    }
+
+    /// The memory that the plan has for requests outside the model, if it was [asked to](Extras::taking_requests).
+    pub fn request_memory(&self) -> Option<u64> {
+        self.demands.takes_requests.then_some(self.pools.for_requests)
     }
 
     /// Reads all the experts now, if the cache has room for them all.

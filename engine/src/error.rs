@@ -28,10 +28,13 @@ pub enum EngineError {
     Panicked(String),
 }
 
-/// A panic's message, for work whose state is dropped if it panics.
-pub(crate) fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
-    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
-        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        message.unwrap_or("no message").into()
+/// A panic as an error, for work whose state is dropped if it panics. A failed allocation unwinds too.
+pub(crate) fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, EngineError> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| match panic.downcast::<DeviceError>() {
+        Ok(error) => EngineError::Device(*error),
+        Err(panic) => {
+            let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            EngineError::Panicked(message.unwrap_or("no message").into())
+        }
     })
 }

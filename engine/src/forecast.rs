@@ -18,11 +18,15 @@ const OF_CARD_ARITHMETIC: [f64; 4] = [0.42, 0.45, 0.26, 0.45];
 const OF_DRIVES: f64 = 0.9;
 /// What a card's small kernels and the waits for the routes add to a layer; and a layer's last check and hand-over.
 const CARD_LAYER_SECONDS: f64 = 1.2e-3;
-const LAST_EXPERT_SECONDS: f64 = 1.5e-3;
+const LAST_EXPERT_SECONDS: f64 = 0.7e-3;
 /// Of K3's size. Smaller layers have smaller kernels and experts.
 const K3_EXPERT_BYTES: f64 = 17.5e6;
 /// Of a prompt's attention, the share in which the drives read ahead, if the cache can lend the memory.
 const OF_ATTENTION_READ: f64 = 0.8;
+/// What the processor, the bus and the checksums draw together: this share of the host's memory, and at most the
+/// bus and the second share.
+const OF_SHARED_MEMORY: f64 = 0.75;
+const OF_MEMORY_BESIDE_BUS: f64 = 0.25;
 /// Times that a pass goes over the recurrent state.
 const STATE_SWEEPS: f64 = 4.0;
 /// Published for the real K3 under per-layer LRU: slots a layer, and the share of reads that they save.
@@ -168,9 +172,10 @@ impl Pass {
         if self.rows > 1.0 {
             return (before.max(far_before / gpu.upload), beside.max(far_beside / gpu.upload));
         }
-        let early = far_before.min(gpu.upload * self.unread / speeds.experts);
-        // The processor, the bus and the checksums all draw on the host's memory.
-        (before + (far_before - early) / speeds.memory, beside.max((far_beside + early + self.unread) / speeds.memory))
+        // The processor, the bus and the checksums all draw on the host's memory, which bounds the whole token.
+        let drawn = (far_before + far_beside + self.unread)
+            / (OF_SHARED_MEMORY * speeds.memory).min(gpu.upload + OF_MEMORY_BESIDE_BUS * speeds.memory);
+        (before, beside.max(drawn - before))
     }
 
     fn seconds(&self, demands: &Demands, plan: &Plan, speeds: Speeds) -> f64 {
@@ -218,26 +223,40 @@ mod tests {
     const GIB: u64 = 1 << 30;
 
     fn forecast(card: u64, host: u64, drives: f64, expert_cache: Option<u64>, prompt: usize) -> Forecast {
+        with_memory(80.0, [card, host], drives, expert_cache, prompt)
+    }
+
+    fn with_memory(
+        memory: f64,
+        [card, host]: [u64; 2],
+        drives: f64,
+        expert_cache: Option<u64>,
+        prompt: usize,
+    ) -> Forecast {
         let options = Options { expert_cache, ..Options::default() };
         let mut demands = Demands::imagine(&deltafin_verifier::k3_config().unwrap(), &options).unwrap();
         demands.card = (card > 0).then_some(card * GIB);
-        let gpu = Some(CardSpeeds { memory: 3024e9, arithmetic: 66.9e12, upload: 44e9 });
-        let speeds = Speeds { memory: 65e9, arithmetic: 1630e9, experts: drives * 1e9, trunk: drives * 1e9, gpu };
+        let gpu = Some(CardSpeeds { memory: 4236e9, arithmetic: 66.9e12, upload: 50.5e9 });
+        let speeds =
+            Speeds { memory: memory * 1e9, arithmetic: 1490e9, experts: drives * 1e9, trunk: drives * 1e9, gpu };
         Forecast::new(&demands, &Plan::new(&demands, host * GIB, &options).unwrap(), speeds, prompt)
     }
 
-    /// The figures are those of docs/performance.md, to which the shares above were fitted.
+    /// The figures are those of docs/performance.md, to which the shares above were fitted. Each comes with the memory's
+    /// speed as `plan` measured it after that run.
     #[test]
     fn it_is_within_15_percent_of_what_the_rigs_measured() {
         let ratios = [
-            forecast(76, 74, 36.0, None, 512).tokens_per_second / 1.12,
-            forecast(76, 74, 36.0, None, 512).seconds_to_first_token / 34.1,
-            forecast(76, 74, 36.0, None, 6769).seconds_to_first_token / 62.4,
-            forecast(76, 74, 36.0, Some(0), 1).tokens_per_second / 0.83,
-            forecast(22, 88, 21.0, None, 512).tokens_per_second / 0.53,
-            forecast(22, 88, 21.0, None, 512).seconds_to_first_token / 53.8,
-            forecast(22, 88, 21.0, None, 6769).seconds_to_first_token / 71.8,
-            forecast(0, 98, 28.0, None, 1).tokens_per_second / 0.37,
+            with_memory(73.0, [94, 56], 36.0, None, 512).tokens_per_second / 1.64,
+            with_memory(73.0, [94, 56], 36.0, None, 512).seconds_to_first_token / 33.6,
+            with_memory(80.0, [94, 56], 36.0, None, 6769).seconds_to_first_token / 55.7,
+            with_memory(121.0, [76, 74], 36.0, None, 512).tokens_per_second / 1.43,
+            with_memory(121.0, [76, 74], 36.0, None, 512).seconds_to_first_token / 31.6,
+            with_memory(74.0, [94, 56], 36.0, Some(0), 1).tokens_per_second / 1.17,
+            with_memory(85.0, [22, 88], 21.0, None, 512).tokens_per_second / 0.55,
+            with_memory(85.0, [22, 88], 21.0, None, 512).seconds_to_first_token / 53.8,
+            with_memory(141.0, [22, 88], 21.0, None, 6769).seconds_to_first_token / 70.5,
+            with_memory(73.0, [0, 98], 28.0, None, 1).tokens_per_second / 0.47,
         ];
         assert!(ratios.iter().all(|ratio| (0.85..=1.15).contains(ratio)), "{ratios:.2?}");
     }

@@ -34,11 +34,11 @@ pub use engine::Engine;
 pub use error::EngineError;
 pub use events::{Event, Finish, Listener, Outcome, Pass, Progress, Scored, Token};
 pub use forecast::{CardSpeeds, Forecast, Speeds};
-pub use options::{DrafterChoice, Options, Spine};
+pub use options::{DrafterChoice, Extras, Options, Spine};
 pub use plan::{CardPlan, Plan};
 pub use queue::{Client, Load, Queue, QueueFull, QueueSettings, Submitted};
 pub use request::{Admitted, Bias, Refusal, Request, Served};
-pub use source::{Source, install_folder};
+pub use source::{Source, earlier_drafter, earlier_install, install_folder};
 pub use stats::{DrafterStats, DriveStats, Phase, Stats};
 pub use survey::{Demands, Survey};
 

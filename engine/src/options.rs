@@ -93,6 +93,26 @@ pub struct Options {
     pub records_no_use: bool,
 }
 
+/// What else an engine is opened with.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Extras {
+    pub(crate) further_cards: Vec<usize>,
+    pub(crate) takes_requests: bool,
+}
+
+impl Extras {
+    /// The cards of these numbers, beside the one that [`Options::device`] names. They run experts.
+    pub fn with_cards(self, further: &[usize]) -> Self {
+        Self { further_cards: further.into(), ..self }
+    }
+
+    /// Part of the memory is for the bodies of requests, and what is made of them.
+    pub fn taking_requests(self) -> Self {
+        Self { takes_requests: true, ..self }
+    }
+}
+
 impl Options {
     pub(crate) fn check(&self) -> Result<()> {
         let problem = match *self {

@@ -51,6 +51,9 @@ impl Source {
             (None, _) if Store::is_ready(&install_folder(options, K3_REPO)?) => {
                 in_folder(install_folder(options, K3_REPO)?, K3_REPO)
             }
+            (None | Some(K3_REPO), None) if let Some(here) = earlier_install(options) => {
+                in_folder(here.clone(), &folder_name(&here))
+            }
             (None | Some(deltafin_mini::NAME), _) => Ok(None),
             (Some(model), _) if Path::new(model).is_dir() => in_folder(model.into(), &folder_name(Path::new(model))),
             (Some(model), _) if Repo::is_id(model) && install_folder(options, model)?.is_dir() => {
@@ -86,11 +89,16 @@ impl Source {
         if let Some(mini) = &self.built_in {
             return Ok(Installed { dspark: Some(mini.dspark.clone()), text: vec![mini.qwen.clone()] });
         }
-        let earlier = Some(self.folder.join("k3-draft-dspark")).filter(|folder| folder.is_dir());
+        let earlier = earlier_drafter(&self.folder, DSPARK_REPO);
+        let earlier_text = QWEN_REPOS.map(|repo| earlier_drafter(&self.folder, repo));
         if !is_real_k3(shape) && self.name != K3_REPO {
-            return Ok(Installed { dspark: earlier, text: Vec::new() });
+            return Ok(Installed { dspark: earlier, text: earlier_text.into_iter().flatten().collect() });
         }
-        let text = QWEN_REPOS.iter().map(|repo| install_folder(options, repo)).collect::<Result<Vec<_>>>()?;
+        let text = QWEN_REPOS
+            .iter()
+            .zip(earlier_text)
+            .map(|(repo, earlier)| earlier.map_or_else(|| install_folder(options, repo), Ok));
+        let text = text.collect::<Result<Vec<_>>>()?;
         let dspark = Some(install_folder(options, DSPARK_REPO)?).filter(|folder| folder.exists());
         if earlier.is_none()
             && dspark.is_none()
@@ -125,6 +133,24 @@ fn given_root(options: &Options) -> Option<PathBuf> {
         .model_root
         .clone()
         .or_else(|| std::env::var_os("DELTAFIN_ROOT").filter(|root| !root.is_empty()).map(PathBuf::from))
+}
+
+/// An install of the earlier engine that stands for K3: the one that is named as the root, or else one in the current
+/// folder, where that engine looked, unless we have K3 ourselves.
+pub fn earlier_install(options: &Options) -> Option<PathBuf> {
+    let has_own = install_folder(options, K3_REPO).is_ok_and(|folder| Store::is_ready(&folder));
+    let here = std::env::current_dir().ok().filter(|_| !has_own);
+    given_root(options).into_iter().chain(here).find(|folder| Store::is_earlier_install(folder))
+}
+
+/// Where such an install has one of K3's drafters.
+pub fn earlier_drafter(install: &Path, repo: &str) -> Option<PathBuf> {
+    let size = repo.split('-').nth(1)?.to_lowercase();
+    let start = if repo == DSPARK_REPO { "k3-draft-dspark".into() } else { format!("k3-draft-qwen3-{size}") };
+    let folders = install.read_dir().ok()?.flatten().map(|entry| entry.path());
+    folders
+        .filter(|folder| folder_name(folder).to_lowercase().starts_with(&start) && folder.join("config.json").exists())
+        .min()
 }
 
 /// Where we write. That is never an install of the earlier engine, which users name by the same variable.

@@ -24,6 +24,9 @@ pub struct Demands {
     pub(crate) threads: usize,
     /// The memory of the GPU that it is to run on.
     pub card: Option<u64>,
+    /// Whether that is the host's memory too.
+    pub(crate) is_one_pool: bool,
+    pub(crate) takes_requests: bool,
 }
 
 impl Demands {
@@ -32,6 +35,11 @@ impl Demands {
         let mut blueprint = Blueprint::imagine(config, options.spine == Spine::Int8)?;
         blueprint.weights.pack();
         Ok(Self::of(&blueprint, options))
+    }
+
+    pub fn run_on(&mut self, card: Option<&Card>) {
+        self.card = card.map(|card| card.budget);
+        self.is_one_pool = card.is_some_and(|card| card.gpu.is_integrated);
     }
 
     /// Goes without a GPU that there is too little memory for, on either side, unless it was asked for by name.
@@ -58,6 +66,8 @@ impl Demands {
             drafters: Needs::default(),
             threads: deltafin_kernels::threads(options.threads),
             card: None,
+            is_one_pool: false,
+            takes_requests: false,
         }
     }
 }

@@ -2,6 +2,7 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::allocator::{self, or_unwind};
 use crate::cuda::Memory;
 
 pub(crate) const LANES: usize = 16;
@@ -16,13 +17,20 @@ impl Line {
 }
 
 /// Rows of F32 activations or state. Only the [`Device`](crate::Device) that made a buffer looks into it.
-#[derive(Clone)]
+///
+/// Without memory for it, a clone or an operation unwinds with a [`DeviceError`](crate::DeviceError).
 pub struct Buffer {
     rows: usize,
     width: usize,
     /// Empty if they are on a card, where clones share them until one is written to.
     values: Vec<f32>,
     pub(crate) on_card: Option<Arc<Memory>>,
+}
+
+impl Clone for Buffer {
+    fn clone(&self) -> Self {
+        Self { values: or_unwind(allocator::copy_of(&self.values)), on_card: self.on_card.clone(), ..*self }
+    }
 }
 
 impl Buffer {
@@ -35,7 +43,12 @@ impl Buffer {
     }
 
     pub(crate) fn zeros(rows: usize, width: usize) -> Self {
-        Self { rows, width, values: vec![0.0; rows * width], on_card: None }
+        Self::of_shape(or_unwind(allocator::zeros(rows * width)), rows, width)
+    }
+
+    pub(crate) fn of_shape(values: Vec<f32>, rows: usize, width: usize) -> Self {
+        assert_eq!(values.len(), rows * width);
+        Self { rows, width, values, on_card: None }
     }
 
     pub(crate) fn from_values(values: Vec<f32>, width: usize) -> Self {

@@ -27,6 +27,11 @@ pub trait Device: Send + Sync {
         false
     }
 
+    /// After an error: whether no later operation can succeed in this process.
+    fn is_lost(&self) -> bool {
+        false
+    }
+
     /// The same BF16 weights in fewer bytes, if they lend themselves to it.
     fn pack(&self, matrix: &Matrix) -> Option<Matrix>;
 

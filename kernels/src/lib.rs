@@ -12,6 +12,8 @@
 //!
 //! Subnormals are kept, only explicit FMAs fuse, and ties go to the lowest id.
 
+#[allow(unsafe_code)]
+mod allocator;
 mod buffer;
 #[allow(unsafe_code)]
 pub mod ceilings;
@@ -28,6 +30,7 @@ mod packing;
 mod rotation;
 mod softmax;
 
+pub use allocator::Allocator;
 pub use buffer::Buffer;
 pub use bytes::Bytes;
 pub use cpu::{Cpu, Isa, threads};

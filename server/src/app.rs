@@ -4,11 +4,11 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use deltafin_engine::{Engine, Queue, QueueSettings, Served};
 use deltafin_openapi::RequestSchema;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 
 use crate::Settings;
+use crate::allowance::Allowance;
 use crate::cancel::CancelTokens;
-use crate::intake::room_for_bodies;
 use crate::monitor::Monitor;
 
 /// What all handlers share.
@@ -24,7 +24,7 @@ pub struct App {
     pub detokenize_schema: RequestSchema,
     pub cancel_schema: RequestSchema,
     pub monitor: Arc<Monitor>,
-    pub room_for_bodies: Arc<Semaphore>,
+    pub allowance: Allowance,
     pub is_loopback: bool,
     pub started: u64,
     pub stopping: watch::Receiver<bool>,
@@ -42,6 +42,7 @@ impl App {
     ) -> std::io::Result<(Arc<Self>, JoinHandle<()>)> {
         let served = engine.served();
         let parallel = engine.parallel();
+        let allowance = Allowance::new(engine.request_memory(), settings.max_request_bytes);
         let monitor = Arc::new(monitor);
         let observer = monitor.clone();
         let queue = queue.on_pass(move |pass, requests| observer.count_pass(pass, requests));
@@ -51,7 +52,7 @@ impl App {
             parallel,
             cancel_tokens: CancelTokens::default(),
             cancel_schema: RequestSchema::cancel(),
-            room_for_bodies: room_for_bodies(settings.max_request_bytes),
+            allowance,
             is_loopback,
             served,
             queue,

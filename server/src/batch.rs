@@ -73,11 +73,12 @@ impl Batch {
                 return Err(ApiError::new(StatusCode::NOT_FOUND, message).with_code("unknown_url"));
             }
         };
+        request::parsing_cost(&self.app, body)?;
         let request = request::prepare(&self.app, endpoint, body)?;
         if matches!(request.delivery, Delivery::Stream(_)) {
             return Err(ApiError::invalid("`stream` can't be true in a batch").with_param("stream"));
         }
-        Pending::submit(&self.app, request, CancelOptions::default(), RequestLog::new(&self.app, url))
+        Pending::submit(&self.app, request, CancelOptions::default(), RequestLog::new(&self.app, url), None)
     }
 
     /// What `submit` submits shares its first pass.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
+use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use serde_json::{Value, json};
@@ -28,15 +29,19 @@ pub async fn model(
     Ok(Json(describe(&app)))
 }
 
-pub async fn health(State(app): State<Arc<App>>) -> Json<Value> {
+pub async fn health(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> {
+    if let Some(fault) = app.queue.lasting_fault() {
+        let message = format!("the GPU is lost until the server is started again: {fault}");
+        return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message).with_code("device_lost"));
+    }
     let load = app.queue.counts();
-    Json(json!({
+    Ok(Json(json!({
         "status": "ok",
         "model": app.model_name(),
         "running": load.running > 0,
         "running_requests": load.running,
         "waiting": load.waiting,
-    }))
+    })))
 }
 
 /// No prompt starts with a token of ours, and none is padded.

@@ -1,39 +1,60 @@
 //! Receiving a body, within limits on its size, its pace and the memory of all bodies together.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::{Body, HttpBody};
+use axum::body::{Body, BodyDataStream, Bytes, HttpBody};
 use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::http::header::EXPECT;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, timeout};
 use tokio_stream::StreamExt;
 
+use crate::allowance::Held;
 use crate::app::App;
 use crate::error::ApiError;
 
 /// After the server's patience, in bytes a second.
 const SLOWEST_PACE: f64 = 16_384.0;
-/// Each body has one unit for nothing, so large ones never crowd out ordinary ones.
-const UNIT_BYTES: usize = 1 << 20;
-const LARGEST_AT_ONCE: usize = 4;
+/// Up to the first, a body is part of its connection. Up to the second it waits for its memory, which large ones can't
+/// crowd it out of.
+const SMALL_BYTES: usize = 32 << 10;
+const ORDINARY_BYTES: usize = 1 << 20;
+/// The longest that one wait for a client counts for, since the process may have been stopped meanwhile.
+const TICK: Duration = Duration::from_millis(100);
 const LINGER: Duration = Duration::from_secs(2);
 
 pub struct Received {
     bytes: Vec<u8>,
-    units: Vec<OwnedSemaphorePermit>,
+    held: Vec<Held>,
+    /// The bytes that it may have.
+    room: usize,
 }
 
 impl Received {
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }
+
+    fn extend(&mut self, app: &App, piece: &[u8]) -> Result<(), ApiError> {
+        let len = self.bytes.len() + piece.len();
+        if len > self.room {
+            check_size(app, len)?;
+            let more = (len - self.room).next_multiple_of(SMALL_BYTES).min(app.settings.max_request_bytes - self.room);
+            self.held.push(app.allowance.large_bodies.take_now(more)?);
+            self.room += more;
+        }
+        self.bytes.extend_from_slice(piece);
+        Ok(())
+    }
 }
 
-pub fn room_for_bodies(max_request_bytes: usize) -> Arc<Semaphore> {
-    Arc::new(Semaphore::new((max_request_bytes / UNIT_BYTES * LARGEST_AT_ONCE).min(Semaphore::MAX_PERMITS)))
+fn check_size(app: &App, len: usize) -> Result<(), ApiError> {
+    match app.settings.max_request_bytes {
+        limit if len > limit => Err(ApiError::too_large(format!(
+            "the body is larger than {limit} bytes, the server's `--max-request-bytes`"
+        ))),
+        _ => app.allowance.large_bodies.check(len, "holding"),
+    }
 }
 
 /// Answers at once and reads on for a moment: closing on a client that is still sending would lose it the message.
@@ -51,36 +72,45 @@ fn discard(body: Body) {
 }
 
 pub async fn receive(app: &App, request: Request) -> Result<Received, ApiError> {
-    let limit = app.settings.max_request_bytes;
-    let too_large =
-        || ApiError::too_large(format!("the body is larger than {limit} bytes, the server's `--max-request-bytes`"));
-    if request.body().size_hint().lower() > limit as u64 {
-        return Err(refuse(request, too_large()));
+    let declared = usize::try_from(request.body().size_hint().lower()).unwrap_or(usize::MAX);
+    if let Err(error) = check_size(app, declared) {
+        return Err(refuse(request, error));
     }
-    let (start, mut pieces) = (Instant::now(), request.into_body().into_data_stream());
-    let mut body = Received { bytes: Vec::new(), units: Vec::new() };
+    let mut body =
+        Received { bytes: Vec::new(), held: Vec::new(), room: SMALL_BYTES.min(app.settings.max_request_bytes) };
+    if (SMALL_BYTES..=ORDINARY_BYTES).contains(&declared) {
+        body.held.push(app.allowance.ordinary_bodies.take(declared).await);
+        body.bytes.reserve_exact(declared);
+        body.room = declared;
+    }
+    let patience = app.settings.timings.request_patience;
+    let mut pieces = request.into_body().into_data_stream();
+    let mut waited = Duration::ZERO;
     let error = loop {
-        let due = Instant::now().min(start + Duration::from_secs_f64(body.bytes.len() as f64 / SLOWEST_PACE));
-        match timeout_at(due + app.settings.timings.request_patience, pieces.next()).await {
+        let due = waited.min(Duration::from_secs_f64(body.bytes.len() as f64 / SLOWEST_PACE)) + patience;
+        match next_piece(&mut pieces, &mut waited, due).await {
             Ok(None) => return Ok(body),
-            Ok(Some(Ok(piece))) if body.bytes.len() + piece.len() > limit => break too_large(),
-            Ok(Some(Ok(piece))) => body.bytes.extend_from_slice(&piece),
-            Ok(Some(Err(cause))) => break ApiError::invalid(format!("the body could not be read: {cause}")),
-            Err(_) => {
-                break ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body arrived too slowly")
-                    .with_code("request_timeout");
-            }
-        }
-        if body.units.len() < body.bytes.len() / UNIT_BYTES {
-            let Ok(unit) = app.room_for_bodies.clone().try_acquire_owned() else {
-                break ApiError::new(
-                    StatusCode::TOO_MANY_REQUESTS,
-                    "too many large bodies are arriving at once; try later",
-                );
-            };
-            body.units.push(unit);
+            Ok(Some(piece)) if let Err(error) = body.extend(app, &piece) => break error,
+            Ok(Some(_)) => {}
+            Err(error) => break error,
         }
     };
     discard(Body::from_stream(pieces));
     Err(error)
+}
+
+async fn next_piece(
+    pieces: &mut BodyDataStream,
+    waited: &mut Duration,
+    due: Duration,
+) -> Result<Option<Bytes>, ApiError> {
+    while *waited < due {
+        let start = Instant::now();
+        let next = timeout(TICK, pieces.next()).await;
+        *waited += start.elapsed().min(TICK);
+        if let Ok(next) = next {
+            return next.transpose().map_err(|cause| ApiError::invalid(format!("the body could not be read: {cause}")));
+        }
+    }
+    Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body arrived too slowly").with_code("request_timeout"))
 }

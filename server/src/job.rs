@@ -9,6 +9,7 @@ use deltafin_text::Delta;
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, watch};
 
+use crate::allowance::Held;
 use crate::app::App;
 use crate::cancel::{CancelOptions, CancelToken};
 use crate::error::ApiError;
@@ -37,6 +38,8 @@ pub struct Job {
     cancel_token: Arc<CancelToken>,
     usage: Usage,
     log: Arc<RequestLog>,
+    /// The memory of its requests.
+    _held: Option<Held>,
 }
 
 #[derive(Default)]
@@ -61,6 +64,7 @@ impl Job {
         id: &str,
         cancel: CancelOptions,
         log: Arc<RequestLog>,
+        held: Option<Held>,
     ) -> Result<Self, ApiError> {
         let choices = requests.len();
         let prompt = requests.iter().map(|admitted| admitted.request().prompt.ids.len()).sum();
@@ -83,7 +87,7 @@ impl Job {
             log.recall();
         }
         let usage = Usage { prompt, ..Usage::default() };
-        Ok(Self { choices, submitted, updates, stopping: app.stopping.clone(), cancel_token, usage, log })
+        Ok(Self { choices, submitted, updates, stopping: app.stopping.clone(), cancel_token, usage, log, _held: held })
     }
 
     /// Call it until every choice has finished. No step is lost if the future is dropped.
@@ -103,7 +107,7 @@ impl Job {
             Update::Finished(result) => {
                 let outcome = result.map_err(|cause| {
                     let mut error = ApiError::internal(cause.to_string());
-                    error.is_passing = matches!(cause, EngineError::Model(_));
+                    error.is_passing = matches!(cause, EngineError::Model(_) | EngineError::Device(_));
                     failed(&self.log, error, "model_error")
                 })?;
                 self.account(&outcome);

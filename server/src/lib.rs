@@ -3,6 +3,7 @@
 //! A body is checked and tokenised in `request`, waits and runs as a `job`, and leaves through `response`.
 
 mod access;
+mod allowance;
 mod app;
 mod batch;
 mod cancel;
@@ -21,7 +22,7 @@ mod settings;
 
 pub use access::{ApiKey, Origin};
 pub use batch::{Batch, BatchAnswer};
-pub use lifecycle::Server;
+pub use lifecycle::{Loading, Server};
 pub use settings::{Settings, Timings};
 
 /// Said wherever the built-in model is in use.

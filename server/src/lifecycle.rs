@@ -4,7 +4,7 @@ use std::sync::Arc;
 use deltafin_engine::{Engine, QueueSettings};
 use tokio::net::TcpListener;
 use tokio::runtime::{self, Runtime};
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 use tokio::task::JoinHandle;
 
 use crate::app::App;
@@ -25,8 +25,18 @@ pub struct Server {
     model: std::thread::JoinHandle<()>,
 }
 
-impl Server {
-    pub fn start(listener: std::net::TcpListener, engine: Engine, settings: Settings) -> io::Result<Self> {
+/// A server whose model is still being opened. `/health` says so, and other requests wait.
+#[non_exhaustive]
+pub struct Loading {
+    runtime: Runtime,
+    serving: JoinHandle<()>,
+    stopping: watch::Sender<bool>,
+    loaded: oneshot::Sender<Arc<App>>,
+    is_loopback: bool,
+}
+
+impl Loading {
+    pub fn start(listener: std::net::TcpListener) -> io::Result<Self> {
         let runtime = runtime::Builder::new_multi_thread()
             .worker_threads(SOCKET_THREADS)
             .max_blocking_threads(PREPARING_THREADS)
@@ -36,12 +46,25 @@ impl Server {
         listener.set_nonblocking(true)?;
         let is_loopback = listener.local_addr()?.ip().to_canonical().is_loopback();
         let listener = runtime.block_on(async { TcpListener::from_std(listener) })?;
-
         let (stopping, stop_signal) = watch::channel(false);
+        let (loaded, app) = oneshot::channel();
+        let serving = runtime.spawn(connections::serve(listener, app, stop_signal));
+        Ok(Self { runtime, serving, stopping, loaded, is_loopback })
+    }
+
+    pub fn serve(self, engine: Engine, settings: Settings) -> io::Result<Server> {
+        let Self { runtime, serving, stopping, loaded, is_loopback } = self;
         let queue = QueueSettings::new(settings.queue);
-        let (app, model) = App::start(engine, settings, queue, Monitor::with_log()?, is_loopback, stop_signal)?;
-        let serving = runtime.spawn(connections::serve(listener, app.clone()));
-        Ok(Self { runtime, serving, stopping, app, model })
+        let (app, model) =
+            App::start(engine, settings, queue, Monitor::with_log()?, is_loopback, stopping.subscribe())?;
+        loaded.send(app.clone()).ok();
+        Ok(Server { runtime, serving, stopping, app, model })
+    }
+}
+
+impl Server {
+    pub fn start(listener: std::net::TcpListener, engine: Engine, settings: Settings) -> io::Result<Self> {
+        Loading::start(listener)?.serve(engine, settings)
     }
 
     /// Ends every open reply with an error that says why, gives its client a moment to read it, and waits until the

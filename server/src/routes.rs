@@ -7,6 +7,10 @@ use axum::response::Response;
 use axum::routing::{any, get, post};
 use axum::{Extension, Router};
 use deltafin_openapi::excerpt;
+use deltafin_storage::release_heap;
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+use tower_service::Service;
 
 use crate::app::App;
 use crate::cancel::{CancelOptions, cancel};
@@ -16,6 +20,11 @@ use crate::monitor::{self, RequestLog};
 use crate::request::{self, Endpoint, tokens};
 use crate::response::Pending;
 use crate::{access, info, page};
+
+/// A smaller body is measured on the socket's thread.
+const QUICK_BYTES: usize = 64 << 10;
+/// After more, the allocator is made to give back what was freed.
+const TRIMMED_COST: usize = 4 << 20;
 
 /// A request meets the layers from the last to the first.
 pub fn router(app: Arc<App>) -> Router {
@@ -47,9 +56,32 @@ pub fn router(app: Arc<App>) -> Router {
     outermost(all, app)
 }
 
-/// For connections past the limit. A busy server is still a healthy one.
-pub fn when_full(app: Arc<App>) -> Router {
-    let limit = app.settings.max_connections;
+/// For connections that are made while the model loads. `/health` says so, and all else waits for the `later` routes.
+pub fn while_loading(later: watch::Receiver<Option<Router>>) -> Router {
+    Router::new().fallback(move |request: Request| {
+        let mut later = later.clone();
+        async move {
+            if request.uri().path() == "/health" && later.borrow().is_none() {
+                return Err(loading());
+            }
+            let router = later.wait_for(Option::is_some).await.ok().and_then(|router| router.clone());
+            let Ok(response) = router.ok_or_else(loading)?.call(request).await;
+            Ok(response)
+        }
+    })
+}
+
+/// For those past the limit meanwhile.
+pub fn when_full_and_loading() -> Router {
+    Router::new().fallback(|request: Request| async { refuse(request, loading()) })
+}
+
+fn loading() -> ApiError {
+    ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the model is loading").with_code("loading")
+}
+
+/// For connections past the `limit`. A busy server is still a healthy one.
+pub fn when_full(app: Arc<App>, limit: usize) -> Router {
     let full = move |request: Request| async move {
         let message =
             format!("the server has its limit of {limit} connections; try later, or raise `--max-connections`");
@@ -75,8 +107,11 @@ async fn generate(
         Ok(cancel) => cancel,
         Err(error) => return Err(refuse(request, error)),
     };
-    let submit =
-        move |app: &App, bytes: &[u8]| Pending::submit(app, request::prepare(app, endpoint, bytes)?, cancel, log);
+    let submit = move |app: &App, bytes: &[u8]| {
+        let request = request::prepare(app, endpoint, bytes)?;
+        let held = app.allowance.waiting.take_now(request.bytes())?;
+        Pending::submit(app, request, cancel, log, Some(held))
+    };
     with_body(app, request, submit).await?.respond().await
 }
 
@@ -88,8 +123,26 @@ async fn with_body<T: Send + 'static>(
     work: impl FnOnce(&App, &[u8]) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
     let body = receive(&app, request).await?;
-    let done = tokio::task::spawn_blocking(move || work(&app, body.bytes())).await;
-    done.unwrap_or_else(|_| Err(ApiError::internal("the request could not be prepared")))
+    let failed = |_| ApiError::internal("the request could not be prepared");
+    let (cost, body) = match body.bytes().len() {
+        ..QUICK_BYTES => (request::parsing_cost(&app, body.bytes()), body),
+        _ => {
+            let app = app.clone();
+            spawn_blocking(move || (request::parsing_cost(&app, body.bytes()), body)).await.map_err(failed)?
+        }
+    };
+    let cost = cost?;
+    let held = app.allowance.parsing.take(cost).await;
+    let parse = move || {
+        let result = work(&app, body.bytes());
+        drop(body);
+        if cost > TRIMMED_COST {
+            release_heap();
+        }
+        drop(held);
+        result
+    };
+    spawn_blocking(parse).await.map_err(failed)?
 }
 
 async fn responses_hint(request: Request) -> ApiError {

@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::fmt::Display;
+use std::io::ErrorKind;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
@@ -12,9 +13,12 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use deltafin_kernels::{Bytes, Format, Matrix};
+use rustix::io::Errno;
 
 use crate::checksums::{self, Sums};
-use crate::{Repo, Result, StorageError, Store, files, legacy};
+use crate::fingerprints::Fingerprints;
+use crate::store::Drive;
+use crate::{Repo, Result, StorageError, Store, files, leave_out_of_backups, legacy};
 
 /// Bytes of a published shard.
 #[derive(Clone, Copy, Debug)]
@@ -36,6 +40,8 @@ pub struct Shard {
     pub len: u64,
     /// Each drive that has it, with the length there.
     pub copies: Vec<(usize, u64)>,
+    /// Those that a `setup --full` has put there since.
+    pub arrived: AtomicU32,
     /// Its best copy, and why that would lack a tensor.
     pub path: PathBuf,
     pub problem: String,
@@ -96,8 +102,11 @@ pub struct Piece {
     /// A loose file is these, one after another.
     pub spans: Box<[Span]>,
     pub loose: AtomicU32,
-    /// Copies that have failed. They are tried again only where there is no other.
+    /// Copies that have failed lately, which are tried last; and all that have been warned of.
     pub failed: AtomicU32,
+    pub reported: AtomicU32,
+    /// Copies that hold other weights.
+    pub foreign: Copies,
     pub sums: OnceLock<Box<[u32]>>,
 }
 
@@ -183,6 +192,7 @@ pub struct Catalog {
     pub(crate) layers: Vec<ExpertLayer>,
     /// The last place that has an expert.
     pub(crate) hub: Option<Repo>,
+    pub(crate) fingerprints: Fingerprints,
 }
 
 /// The drives' loose files and checksums, by name.
@@ -215,7 +225,16 @@ impl LooseFiles {
 
     pub fn piece(&mut self, name: String, kind: Kind, spans: Box<[Span]>) -> Piece {
         let loose = self.loose.get(&name).copied().unwrap_or(0).into();
-        let piece = Piece { name: name.into(), kind, spans, loose, failed: 0.into(), sums: OnceLock::new() };
+        let piece = Piece {
+            name: name.into(),
+            kind,
+            spans,
+            loose,
+            failed: 0.into(),
+            reported: 0.into(),
+            foreign: 0,
+            sums: OnceLock::new(),
+        };
         if let Some(sums) = self.sums.remove(&piece.name).filter(|sums| sums.len() == piece.runs()) {
             piece.sums.get_or_init(|| sums);
         }
@@ -229,7 +248,7 @@ impl Catalog {
             Some(install) if install.streams => Some(Repo::new(&install.repo, Some(&install.revision))?),
             _ => store.is_legacy.then(legacy::repo).transpose()?,
         };
-        let catalog = Self { store, shards, pieces, layers, hub };
+        let catalog = Self { store, shards, pieces, layers, hub, fingerprints: Fingerprints::default() };
         let is_to_come = |piece: &Piece| {
             piece.is_expert() && catalog.hub.is_some()
                 || catalog.store.install.as_ref().is_some_and(|install| !install.complete)
@@ -245,11 +264,35 @@ impl Catalog {
         }
     }
 
-    fn copies_of(&self, piece: usize, span: Span) -> Copies {
+    pub(crate) fn copies_of(&self, piece: usize, span: Span) -> Copies {
         let piece = &self.pieces[piece];
-        let shards =
-            self.shards[span.shard].copies.iter().filter(|&&(_, len)| piece.kind != Kind::Derived && len >= span.end());
-        shards.fold(piece.loose.load(Relaxed), |copies, &(drive, _)| copies | shard_copy(drive))
+        let shard = &self.shards[span.shard];
+        let long_enough = shard.copies.iter().filter(|&&(_, len)| len >= span.end());
+        let shards = long_enough.fold(shard.arrived.load(Relaxed), |copies, &(drive, _)| copies | shard_copy(drive));
+        (piece.loose.load(Relaxed) | if piece.kind == Kind::Derived { 0 } else { shards }) & !piece.foreign
+    }
+
+    /// Takes up the shards with which a `setup --full` is filling a streaming install. It removes the loose files that
+    /// they replace.
+    pub(crate) fn notice_new_shards(&self) {
+        if !self.store.install.as_ref().is_some_and(|install| install.streams) {
+            return;
+        }
+        let is_new = |(_, shard): &(usize, &Shard)| shard.copies.is_empty() && shard.arrived.load(Relaxed) == 0;
+        for (index, shard) in self.shards.iter().enumerate().filter(is_new) {
+            let has_it =
+                |drive: &Drive| drive.path.join(&shard.name).metadata().is_ok_and(|file| file.len() >= shard.len);
+            let Some(drive) = self.store.drives.iter().position(has_it) else { continue };
+            shard.arrived.store(shard_copy(drive), Relaxed);
+            let is_replaced =
+                |piece: &&Piece| piece.kind != Kind::Derived && piece.spans.iter().all(|span| span.shard == index);
+            self.pieces.iter().filter(is_replaced).for_each(|piece| _ = piece.loose.fetch_and(!loose_copy(0), Relaxed));
+        }
+    }
+
+    /// Whether such a shard holds a piece.
+    pub(crate) fn has_arrived(&self, piece: usize) -> bool {
+        self.pieces[piece].spans.iter().all(|span| self.shards[span.shard].arrived.load(Relaxed) != 0)
     }
 
     pub(crate) fn copies(&self, part: Part) -> Copies {
@@ -286,7 +329,7 @@ impl Catalog {
         }
     }
 
-    fn tensor_at(&self, part: Part, offset: u64) -> String {
+    pub(crate) fn tensor_at(&self, part: Part, offset: u64) -> String {
         let piece = &self.pieces[part.piece];
         match piece.kind {
             Kind::Expert { layer, expert } => {
@@ -304,9 +347,28 @@ impl Catalog {
         )
     }
 
+    /// The same for a read that failed. Only a missing or misshapen file is to be fetched again for that.
+    pub(crate) fn unreadable(&self, part: Part, copy: Copies, offset: u64, cause: std::io::Error) -> StorageError {
+        let path = self.locate(part, copy).0;
+        let tensor = self.tensor_at(part, offset);
+        let is_out_of_files = matches!(Errno::from_io_error(&cause), Some(Errno::MFILE | Errno::NFILE));
+        let remedy = match cause.kind() {
+            kind if is_out_of_files || matches!(kind, ErrorKind::TimedOut | ErrorKind::OutOfMemory) => {
+                return StorageError::System { what: format!("read tensor `{tensor}` of {}", path.display()), cause };
+            }
+            ErrorKind::NotFound if !self.store.drives[drive_of(copy)].is_there() => "connect or mount its drive",
+            ErrorKind::NotFound | ErrorKind::Other => "restore the file or download it again",
+            _ => "check the file and its drive",
+        };
+        StorageError::file(&path, format_args!("tensor `{tensor}` can't be read: {cause}; {remedy}"))
+    }
+
     pub(crate) fn absent(&self, part: Part) -> StorageError {
         let span = self.pieces[part.piece].run(part.run).0;
         let shard = &self.shards[span.shard];
+        if let Some(error) = self.store.blame_an_absent_drive(&self.tensor_at(part, 0)) {
+            return error;
+        }
         if self.hub.is_some() {
             return self.complain(part, loose_copy(0), 0, "is missing");
         }
@@ -321,8 +383,12 @@ impl Catalog {
         drive: usize,
         write: impl FnOnce(&std::path::Path) -> Result<Box<[u32]>>,
     ) -> Result<()> {
-        let (sums, piece) = (write(&self.loose_path(piece, drive))?, &self.pieces[piece]);
-        checksums::append(&self.store.drives[drive].path, [(&*piece.name, &**piece.sums.get_or_init(|| sums))])?;
+        let path = self.loose_path(piece, drive);
+        let sums = write(&path)?;
+        let piece = &self.pieces[piece];
+        leave_out_of_backups(&path);
+        checksums::append(&self.store.drives[drive].path, [(&*piece.name, &*sums)])?;
+        piece.sums.get_or_init(|| sums);
         piece.loose.fetch_or(loose_copy(drive), Relaxed);
         piece.failed.fetch_and(!loose_copy(drive), Relaxed);
         Ok(())
@@ -335,7 +401,7 @@ impl Catalog {
     }
 
     /// Tells models apart without reading them: an install by its revision, and a user's folder by its files' sizes and
-    /// times and a sample of each shard.
+    /// times and a sample of each shard. [`Weights::identity`](crate::Weights::identity) goes by their contents too.
     pub fn identity(&self) -> [u8; 32] {
         let mut hasher = blake3::Hasher::new();
         hasher.update(self.store.config.hash().as_bytes());

@@ -82,8 +82,14 @@ pub fn saved_header(folder: &Path, shard: &str) -> PathBuf {
 /// The copies of a shard that agree with the first sound header. An install keeps one of its own, which comes first.
 fn find_shard(store: &Store, name: &str) -> (Shard, Tensors) {
     let home = &store.drives[0].path;
-    let mut shard =
-        Shard { name: name.into(), path: home.join(name), len: 0, copies: Vec::new(), problem: "is missing".into() };
+    let mut shard = Shard {
+        name: name.into(),
+        path: home.join(name),
+        len: 0,
+        copies: Vec::new(),
+        arrived: 0.into(),
+        problem: "is missing".into(),
+    };
     let parsed = |json: Vec<u8>| header::parse(&json).map(|tensors| (json, tensors));
     let mut known = header::read(&saved_header(home, name)).and_then(|(_, json)| parsed(json)).ok();
     let mut unusable = Vec::new();
@@ -147,8 +153,7 @@ impl Tensor<'_> {
 }
 
 pub struct Checkpoint {
-    meta: PathBuf,
-    is_legacy: bool,
+    store: Store,
     /// Those that didn't open too. It matters only if a tensor is needed from one: K3's last two hold the vision tower.
     pub shards: Vec<Shard>,
     tensors: HashMap<Box<str>, (Entry, usize), foldhash::fast::RandomState>,
@@ -165,6 +170,7 @@ impl Checkpoint {
                         path: store.meta.join(legacy::INVENTORY),
                         len,
                         copies: Vec::new(),
+                        arrived: 0.into(),
                         problem: String::new(),
                     },
                     tensors,
@@ -191,7 +197,7 @@ impl Checkpoint {
             }
             shards.push(shard);
         }
-        Ok(Self { meta: store.meta.clone(), is_legacy: store.is_legacy, shards, tensors: all })
+        Ok(Self { store: store.clone(), shards, tensors: all })
     }
 
     pub fn with_tensor<T>(&mut self, name: &str, read: impl FnOnce(Tensor) -> Result<T>) -> Result<T> {
@@ -221,23 +227,25 @@ impl Checkpoint {
     fn explain_absence(&self, name: &str) -> Result<StorageError> {
         let unlisted = |list: &str| {
             StorageError::file(
-                &self.meta.join(list),
+                &self.store.meta.join(list),
                 format_args!("lists no tensor `{name}`, which config.json implies; use files of one model"),
             )
         };
-        if self.is_legacy {
+        if self.store.is_legacy {
             return Ok(unlisted(legacy::INVENTORY));
         }
-        let listed = listed_shards(&self.meta, |listed| listed == name)?;
+        let listed = listed_shards(&self.store.meta, |listed| listed == name)?;
         if listed.is_none() && !self.shards[0].path.exists() {
             return Ok(StorageError::file(
-                &self.meta,
+                &self.store.meta,
                 format_args!("has neither {INDEX} nor {ONLY_SHARD}, so tensor `{name}` can't be found"),
             ));
         }
         Ok(match self.shards.iter().find(|shard| listed.as_ref().is_none_or(|listed| listed.contains(&shard.name))) {
             None => unlisted(INDEX),
-            Some(shard) if shard.copies.is_empty() => shard.should_hold(name),
+            Some(shard) if shard.copies.is_empty() => {
+                self.store.blame_an_absent_drive(name).unwrap_or_else(|| shard.should_hold(name))
+            }
             Some(shard) => StorageError::damaged(&shard.path, format_args!("lacks tensor `{name}`")),
         })
     }

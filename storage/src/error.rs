@@ -1,4 +1,5 @@
 use std::fmt::Display;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 #[derive(Debug, thiserror::Error)]
@@ -18,6 +19,18 @@ pub enum StorageError {
 }
 
 impl StorageError {
+    /// Whether the hub is down, but not yet for so long that a request should fail.
+    pub fn is_worth_waiting_out(&self) -> bool {
+        matches!(self, Self::System { cause, .. } if cause.kind() == ErrorKind::NetworkDown && cause.get_ref().is_some())
+    }
+
+    pub(crate) fn hub_is_down(file: &str, problem: String) -> Self {
+        Self::System {
+            what: format!("fetch {file} for now"),
+            cause: std::io::Error::new(ErrorKind::NetworkDown, problem),
+        }
+    }
+
     pub(crate) fn file(path: &Path, problem: impl Display) -> Self {
         Self::File { path: path.to_owned(), problem: problem.to_string() }
     }

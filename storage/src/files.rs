@@ -6,28 +6,30 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use tempfile::NamedTempFile;
+
 use crate::{Result, StorageError};
 
-/// Starts the names of files that are being written, or whose writer was killed.
-pub const UNFINISHED: &str = ".unfinished-";
+/// Starts the names of files that are being written, or whose writer was killed. A writer holds its file's lock.
+const UNFINISHED: &str = ".unfinished-";
 
 pub fn make_folder(folder: &Path) -> Result<()> {
-    fs::create_dir_all(folder).map_err(StorageError::unwritable(folder))?;
-    // Indexing a terabyte of weights would take the drives from the model for days.
-    if cfg!(target_os = "macos") {
-        File::create(folder.join(".metadata_never_index")).map_err(StorageError::unwritable(folder))?;
-    }
-    Ok(())
+    fs::create_dir_all(folder).map_err(StorageError::unwritable(folder))
+}
+
+pub fn unfinished_in(folder: &Path) -> io::Result<NamedTempFile> {
+    let file =
+        tempfile::Builder::new().prefix(UNFINISHED).permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
+    // Where there are no locks, nothing is taken for abandoned either.
+    file.as_file().lock().ok();
+    Ok(file)
 }
 
 pub fn write_with(path: &Path, body: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
-    let (folder, failed) = (path.parent().unwrap_or(path), StorageError::unwritable(path));
+    let folder = path.parent().unwrap_or(path);
+    let failed = StorageError::unwritable(path);
     make_folder(folder)?;
-    let file = tempfile::Builder::new()
-        .prefix(UNFINISHED)
-        .permissions(Permissions::from_mode(0o666))
-        .tempfile_in(folder)
-        .map_err(&failed)?;
+    let file = unfinished_in(folder).map_err(&failed)?;
     let mut writer = BufWriter::new(file.as_file());
     body(&mut writer)?;
     writer.into_inner().map_err(io::Error::from).and_then(File::sync_data).map_err(&failed)?;
@@ -40,14 +42,22 @@ pub fn write(path: &Path, parts: &[impl AsRef<[u8]>]) -> Result<()> {
     })
 }
 
+/// Writes a file that appears whole or not at all, and clears its folder of what killed writers have left.
+pub fn write_whole(path: &Path, parts: &[impl AsRef<[u8]>]) -> Result<()> {
+    path.parent().inspect(|folder| remove_unfinished(folder));
+    write(path, parts)
+}
+
 /// The names in a folder; none if it can't be listed.
 pub fn names(folder: &Path) -> impl Iterator<Item = String> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten().filter_map(|entry| entry.file_name().into_string().ok())
 }
 
 pub fn remove_unfinished(folder: &Path) {
-    for name in names(folder).filter(|name| name.starts_with(UNFINISHED)) {
-        fs::remove_file(folder.join(name)).ok();
+    for path in names(folder).filter(|name| name.starts_with(UNFINISHED)).map(|name| folder.join(name)) {
+        if path.is_file() && File::open(&path).is_ok_and(|file| file.try_lock().is_ok()) {
+            fs::remove_file(path).ok();
+        }
     }
 }
 

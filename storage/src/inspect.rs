@@ -32,7 +32,7 @@ pub(crate) fn scan(
         let lead = start as usize % PAGE;
         let needed = lead + (bytes.end - start).min(BLOCK) as usize;
         match access.read(path, len, start - lead as u64, &mut slab.all()[..needed.next_multiple_of(PAGE)], needed) {
-            Ok(filled) if filled >= needed => sink(&slab.all()[lead..needed])?,
+            Ok((filled, _)) if filled >= needed => sink(&slab.all()[lead..needed])?,
             Ok(_) => return Err(StorageError::damaged(path, "is truncated")),
             Err(cause) => return Err(StorageError::damaged(path, format_args!("can't be read: {cause}"))),
         }
@@ -197,7 +197,7 @@ impl Catalog {
         let files = files::in_parallel(&self.published(), CHECKERS, |file| Ok(check_file(file).err()))?;
         let pieces =
             files::in_parallel(&Vec::from_iter(0..self.pieces.len()), CHECKERS, |&piece| Ok(check_piece(piece)))?;
-        Ok(files.into_iter().flatten().chain(pieces.into_iter().flatten()).collect())
+        Ok(self.conflicts().chain(files.into_iter().flatten()).chain(pieces.into_iter().flatten()).collect())
     }
 
     /// A drive's bytes a second, and whether it is read directly. `None` if it holds nothing of the model.
@@ -241,7 +241,8 @@ pub fn probe_folder(folder: &Path) -> Result<f64> {
         * noise.len() as u64;
     blake3::Hasher::new().finalize_xof().fill(&mut noise);
     let write = || {
-        let mut file = tempfile::Builder::new().prefix(files::UNFINISHED).tempfile_in(folder)?;
+        files::remove_unfinished(folder);
+        let mut file = files::unfinished_in(folder)?;
         (0..len).step_by(noise.len()).try_for_each(|_| file.write_all(&noise))?;
         file.as_file().sync_data().map(|()| file)
     };

@@ -236,7 +236,11 @@ impl Manifest {
         };
         checkpoint.refuse_undeclared(is_weight)?;
         let mut catalog = Catalog::new(store, std::mem::take(&mut checkpoint.shards), pieces, layers)?;
-        let identity = catalog.identity();
+        let never_zero =
+            |member: &&Member| member.stored.rows > 1 || catalog.pieces[member.piece].name.ends_with("norm.weight");
+        let never_zero = Vec::from_iter(groups.iter().flatten().filter(never_zero).map(|member| member.piece));
+        catalog.take_fingerprints(&never_zero)?;
+        let identity = catalog.own_identity(catalog.identity());
         catalog.pieces.extend(int8::derive(int8, &mut groups, &catalog.pieces, &mut loose_files, identity));
         Ok(Weights {
             footprint: footprint(&catalog.pieces, &groups, &catalog.layers),
@@ -324,7 +328,11 @@ impl Weights {
 
     /// Reads the part of the trunk that stays, and readies the expert cache.
     pub fn load(self, device: &Arc<dyn Device>, residency: &Residency, cache: CacheRoom) -> Result<(Trunk, Experts)> {
-        let readers = Arc::new(Readers::start(self.catalog()?.clone())?);
+        let catalog = self.catalog()?;
+        catalog.conflicts().for_each(|conflict| tracing::warn!("WARNING: {conflict}"));
+        catalog.save_fingerprints();
+        catalog.store.remove_unfinished();
+        let readers = Arc::new(Readers::start(catalog.clone())?);
         int8::make_missing(&readers, &self.groups)?;
         Ok((
             Trunk::load(

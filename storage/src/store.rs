@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::records::{Install, Record, Remembered};
-use crate::{Config, Result, StorageError, checksums, legacy};
+use crate::records::{self, Install, Record, Remembered};
+use crate::{Config, Result, StorageError, checksums, files, legacy};
 
 /// Each has two bits of a `u32` of copies.
 pub const MAX_DRIVES: usize = 16;
@@ -25,6 +25,15 @@ impl Drive {
         let (experts, tensors) = legacy::loose_folders(&path).unwrap_or_else(|| (path.clone(), path.join("tensors")));
         Self { is_ours: checksums::path(&path).exists(), path, experts, tensors, speed: None }
     }
+
+    pub fn is_there(&self) -> bool {
+        is_mounted(&self.path)
+    }
+}
+
+/// A drive that isn't mounted leaves no folder, or an empty one.
+pub fn is_mounted(folder: &Path) -> bool {
+    files::names(folder).any(|name| name == ".deltafin" || !name.starts_with('.') && name != "lost+found")
 }
 
 #[derive(Clone)]
@@ -38,6 +47,8 @@ pub struct Store {
     pub(crate) own: Option<usize>,
     pub(crate) install: Option<Install>,
     pub(crate) is_legacy: bool,
+    /// Drives that are remembered, and not there.
+    absent: Vec<PathBuf>,
 }
 
 impl Store {
@@ -70,7 +81,8 @@ impl Store {
     ) -> Result<Self> {
         let (meta, is_legacy) = (Self::meta_of(folder), Self::is_earlier_install(folder));
         let (config, own) = (Config::open(&meta)?, install.is_some().then_some(0));
-        let mut store = Self { config, meta, drives: vec![Drive::new(folder.into())], own, install, is_legacy };
+        let mut store =
+            Self { config, meta, drives: vec![Drive::new(folder.into())], own, install, is_legacy, absent: Vec::new() };
         for drive in drives {
             std::fs::read_dir(drive)
                 .map_err(|cause| StorageError::file(drive, format_args!("can't be used as a --drive: {cause}")))?;
@@ -79,10 +91,17 @@ impl Store {
         let adopted = root.filter(|_| own.is_none()).map(|root| adopted_folder(root, folder));
         let remembered = Remembered::load(adopted.as_deref().unwrap_or(folder))?.unwrap_or_default();
         let named = if is_legacy { legacy::drives_in_environment(&mut store.drives[0]) } else { Vec::new() };
-        for (drive, speed) in remembered.drives.into_iter().map(|drive| (drive, None)).chain(named) {
-            match drive.is_dir() {
-                true => store.add(&drive, speed)?,
-                false => tracing::warn!("the drive {} is not there; going on without it", drive.display()),
+        let is_given = |drive: &Path| drives.iter().any(|given| given.canonicalize().is_ok_and(|given| given == drive));
+        let remembered =
+            remembered.drives.into_iter().map(|drive| (is_mounted(&drive) || is_given(&drive), drive, None));
+        for (is_there, drive, speed) in
+            remembered.chain(named.into_iter().map(|(drive, speed)| (drive.is_dir(), drive, speed)))
+        {
+            if is_there {
+                store.add(&drive, speed)?;
+            } else {
+                tracing::warn!("the drive {} is not there; going on without it", drive.display());
+                store.absent.push(drive);
             }
         }
         if let Some(adopted) = adopted {
@@ -105,6 +124,26 @@ impl Store {
         }
         self.drives.push(Drive { speed, ..Drive::new(path.into()) });
         Ok(())
+    }
+
+    /// For a tensor that no drive has.
+    pub(crate) fn blame_an_absent_drive(&self, tensor: &str) -> Option<StorageError> {
+        let drives = Vec::from_iter(self.absent.iter().map(|drive| drive.display().to_string()));
+        (!drives.is_empty()).then(|| {
+            StorageError::Refused(format!(
+                "tensor `{tensor}` is on none of the drives that are there, and {} is missing or empty; connect or mount it",
+                drives.join(" or ")
+            ))
+        })
+    }
+
+    /// What writers that were killed have left in our folders.
+    pub(crate) fn remove_unfinished(&self) {
+        let ours = self.drives.iter().enumerate().filter(|&(index, drive)| drive.is_ours || self.own == Some(index));
+        for (_, Drive { path, experts, tensors, .. }) in ours {
+            let records = [records::path(path, ""), records::path(path, "headers")];
+            [experts, tensors].into_iter().chain(&records).for_each(|folder| files::remove_unfinished(folder));
+        }
     }
 
     /// Whether the folder was filled by the earlier Deltafin engine. It is never written to.

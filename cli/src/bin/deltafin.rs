@@ -1,3 +1,6 @@
+#[global_allocator]
+static ALLOCATOR: deltafin_kernels::Allocator = deltafin_kernels::Allocator::new();
+
 fn main() -> std::process::ExitCode {
     deltafin_cli::main()
 }

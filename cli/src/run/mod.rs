@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::atomic::Ordering;
 
-use deltafin_engine::{Options, Request};
+use deltafin_engine::{Extras, Options, Request};
 
 use crate::model::ModelArgs;
 use crate::{Result, console, signals};
@@ -42,7 +42,8 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<ExitCode> {
     // Read first: a mistyped path should not cost a model's loading time.
     let input = args.prompt.read()?;
-    let mut engine = args.model.open(&Options { router_trace: args.router_trace.clone(), ..args.model.options() })?;
+    let options = Options { router_trace: args.router_trace.clone(), ..args.model.options() };
+    let mut engine = args.model.open(&options, Extras::default())?;
     let served = engine.served();
     let prompt = input.encode(&served)?;
     let prompt_ids = prompt.ids.clone();

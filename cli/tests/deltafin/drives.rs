@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::files::{edit, experts_in, name, shards_in, snapshot, spoil};
+use crate::support::files::{edit, experts_in, name, replace_with_a_pipe, shards_in, snapshot, spoil};
 use crate::support::model::{PROBE, copy_of, probe_digest};
 use crate::support::{COMPLETIONS, Deltafin, TestServer, items};
 
@@ -109,15 +109,7 @@ fn a_bad_copy_is_passed_over_by_name_and_an_only_copy_is_an_error() {
         (|file| edit(file, |bytes| bytes.fill(0)), "all zeros"),
         (|file| edit(file, |bytes| bytes[77] ^= 4), "checksum"),
         (|file| fs::remove_file(file).and_then(|()| fs::create_dir(file)).unwrap(), "can't be read"),
-        (
-            |file| {
-                assert!(
-                    fs::remove_file(file).is_ok()
-                        && std::process::Command::new("mkfifo").arg(file).status().unwrap().success()
-                )
-            },
-            "stalled",
-        ),
+        (replace_with_a_pipe, "stalled"),
     ];
     for (fault, cause) in faults {
         let machine = Machine::new();
@@ -177,4 +169,36 @@ fn copies_of_other_weights_are_never_mixed_in() {
     machine.place(&[]);
     spoil(machine.model.path(), "o_proj", |bytes| bytes[0] ^= 1);
     assert!(Deltafin::new(&machine.args(&PROBE)).fails().contains("doesn't match the checksum"));
+}
+
+#[test]
+fn experts_that_are_replaced_after_placing_are_never_mixed_with_the_old_ones() {
+    for has_record in [true, false] {
+        let machine = Machine::new();
+        machine.place(&[&format!("--budget={}", 10 * EXPERT_BYTES)]);
+        let before = snapshot(machine.model.path());
+        let records = snapshot(machine.root.path()).into_keys().filter(|path| name(path) == "fingerprints.json");
+        records.filter(|_| !has_record).for_each(|record| fs::remove_file(record).unwrap());
+        spoil(machine.model.path(), "w2.weight_packed", |bytes| bytes[0] ^= 1);
+        let message = Deltafin::new(&machine.args(&PROBE)).fails();
+        assert!(message.contains("since `deltafin place`") && message.contains("drive b"), "{message}");
+        let (status, report, _) = Deltafin::new(&machine.args(&["doctor"])).finish();
+        assert!(!status.success() && report.contains("PROBLEM  model"), "{report}");
+
+        let changed = snapshot(machine.model.path());
+        before.iter().for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
+        machine.probe();
+        changed.iter().for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
+        machine.drives.iter().for_each(|drive| fs::remove_dir_all(drive).unwrap());
+        machine.place(&[]);
+        let alone = Deltafin::new(&[&PROBE[..], &["--model", machine.model.path().to_str().unwrap()]].concat()).json();
+        assert_eq!(Deltafin::new(&machine.args(&PROBE)).json()["logits_digest"], alone["logits_digest"]);
+    }
+
+    // With every expert placed, the old model is still whole, and is run with a warning.
+    let machine = Machine::new();
+    machine.place(&[]);
+    spoil(machine.model.path(), "w2.weight_packed", |bytes| bytes[0] ^= 1);
+    assert!(machine.probe().1.contains("since `deltafin place`"));
+    assert!(Deltafin::new(&machine.args(&["doctor"])).finish().1.contains("PROBLEM  files"));
 }

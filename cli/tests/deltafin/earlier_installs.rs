@@ -93,3 +93,22 @@ fn one_that_was_never_filled_fetches_its_missing_experts_into_our_own_root() {
     assert_eq!(Deltafin::new(&probe).root(root.path()).json()["logits_digest"], probe_digest());
     assert!(snapshot(old.path()) == before);
 }
+
+#[test]
+fn one_in_the_current_folder_is_found_with_its_drafters_and_setup_fetches_only_what_it_lacks() {
+    let (old, hub, root) = (earlier_install(), Hub::start(Manners::default()), TempDir::new().unwrap());
+    for (file, bytes) in snapshot(&repo("mini/qwen-mini")) {
+        write(&old.path().join("k3-draft-qwen3-0.6b-base").join(name(&file)), &bytes);
+    }
+    let here = |args: &[&str]| hub.command(root.path(), args).within(old.path());
+    let report = here(&PROBE).json();
+    assert_eq!(report["logits_digest"], probe_digest());
+    assert_eq!(report["stats"]["drafters"][2]["name"], "text:k3-draft-qwen3-0.6b-base");
+    assert!(here(&["setup", "--full"]).succeeds().0.contains("with 144 of 144 experts"));
+    assert!(hub.manners().requests.is_empty());
+
+    experts_in(&old.path().join("k3-experts"))[..9].iter().for_each(|file| fs::remove_file(file).unwrap());
+    here(&["setup", "--full"]).succeeds();
+    assert_eq!(hub.manners().requests.iter().filter(|head| head.contains("signature")).count(), 9);
+    assert_eq!(Deltafin::new(&PROBE).root(root.path()).within(old.path()).json()["logits_digest"], probe_digest());
+}

@@ -4,10 +4,13 @@ use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use deltafin_engine::{Engine, Event, Listener, Options, Request};
-use deltafin_text::{Codec, Ending, Grammar, Prompt, Specials, Tokenizer};
+use deltafin_text::{Chat, Codec, Ending, Grammar, Prompt, Specials, Tokenizer};
 use fastrand::Rng;
+use serde_json::{Value, json};
 
+use crate::support::chats::{chained_types, golden_chats, held_to, many_properties};
 use crate::support::files::{name, shards_in, snapshot};
+use crate::support::hub::{Hub, Manners, TINY};
 use crate::support::model::copy_of;
 use crate::support::repo;
 
@@ -138,4 +141,104 @@ fn model_output() {
         parser.finish(random.choice([Ending::StopToken, Ending::CutShort]).unwrap(), &mut deltas);
         parser.calls_ended() == 2
     });
+}
+
+#[test]
+fn records() {
+    let (own, root) = (copy_of("fixtures/k3-tiny"), tempfile::tempdir().unwrap());
+    Hub::start(Manners::default()).command(root.path(), &["setup", "--full", "--model", TINY]).succeeds();
+    let options = [TINY.into(), own.path().display().to_string()].map(|model| Options {
+        model: Some(model),
+        model_root: Some(root.path().into()),
+        state_disk: Some(0),
+        ..Options::default()
+    });
+    let [sound, _] = options.each_ref().map(|options| run(options, 5).unwrap());
+    let mut records = Vec::from_iter(snapshot(root.path()));
+    records.retain(|(path, _)| ["checksums", "install.json", "drives.json", "fingerprints.json"].contains(&name(path)));
+    fuzz(120, |random| {
+        let (path, original) = random.choice(&records).unwrap();
+        fs::write(path, mutated(original, random)).unwrap();
+        let ran = run(&options[usize::from(name(path) == "fingerprints.json")], 5);
+        fs::write(path, original).unwrap();
+        ran.inspect(|ran| assert_eq!(*ran, sound)).is_some()
+    });
+}
+
+#[test]
+fn chat_requests() {
+    let codec = Codec::open(repo("mini/k3-mini")).unwrap();
+    let requests = Vec::from_iter(golden_chats().iter().map(|chat| chat["request"].to_string()));
+    fuzz(5000, |random| {
+        let body = String::from_utf8_lossy(&mutated(random.choice(&requests).unwrap().as_bytes(), random)).into_owned();
+        Chat::from_json(&body).and_then(|chat| codec.render(&chat).and(codec.guide(&chat))).is_ok()
+    });
+}
+
+fn schema(random: &mut Rng, depth: usize) -> Value {
+    let number = |random: &mut Rng| serde_json::from_str::<Value>(random.choice(NUMBERS).unwrap()).unwrap();
+    let some = |random: &mut Rng| Vec::from_iter((0..random.usize(..4)).map(|_| schema(random, depth - 1)));
+    match random.u8(..if depth == 0 { 5 } else { 11 }) {
+        0 => json!({"$ref": random.choice(["#", "#/$defs/a", "#/$defs/b", "#/nowhere"]).unwrap()}),
+        1 => {
+            json!({"type": random.choice(["integer", "number"]).unwrap(), *random.choice(&["minimum", "multipleOf"]).unwrap(): number(random)})
+        }
+        2 => json!({"type": "string", *random.choice(&["minLength", "maxLength"]).unwrap(): number(random)}),
+        3 => {
+            json!({"type": "string", "pattern": random.choice(["^(a*)*b$", "(.{9}){99}", "[", "^\\p{L}{3,}$"]).unwrap()})
+        }
+        4 => json!({"enum": [number(random), "a", {"b": []}]}),
+        5 | 6 => json!({*random.choice(&["anyOf", "allOf", "oneOf"]).unwrap(): some(random)}),
+        7 => json!({"type": "array", "prefixItems": some(random), "minItems": number(random)}),
+        8 => json!({"type": "array", "items": schema(random, depth - 1), "maxItems": number(random)}),
+        _ => {
+            json!({"type": "object", "properties": {"a": schema(random, depth - 1), "b": schema(random, depth - 1)}, "required": ["a"]})
+        }
+    }
+}
+
+/// Whether it is accepted. If so, some tokens are taken under it.
+fn follow(codec: &Codec, schema: Value, random: &mut Rng) -> bool {
+    let Ok(Some(mut guide)) = codec.guide(&Chat::from_json(&held_to(schema).to_string()).unwrap()) else {
+        return false;
+    };
+    for _ in 0..12 {
+        let mut logits = Vec::from_iter((0..codec.tokenizer().vocab_size()).map(|_| random.f32()));
+        if guide.is_over() || guide.mask(&mut logits).is_err() {
+            break;
+        }
+        let best = (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap();
+        guide.push(best as u32).ok();
+    }
+    true
+}
+
+#[test]
+fn schemas() {
+    let codec = Codec::open(repo("mini/k3-mini")).unwrap();
+    fuzz(400, |random| {
+        let mut root = schema(random, 3);
+        root["$defs"] = json!({"a": schema(random, 2), "b": schema(random, 2)});
+        follow(&codec, root, random)
+    });
+
+    let random = &mut Rng::with_seed(0);
+    assert!(follow(&codec, chained_types(1990), random) && follow(&codec, many_properties(5990), random));
+    assert!(!follow(&codec, chained_types(2010), random) && !follow(&codec, many_properties(6010), random));
+    let link = |keyword: &str, at: usize| json!({keyword: vec![json!({"$ref": format!("#/$defs/{}", at + 1)}); 2]});
+    let doubling = |keyword| {
+        let types = (0..1500).map(|at| (at.to_string(), link(keyword, at))).chain([("1500".into(), json!({}))]);
+        json!({"$ref": "#/$defs/0", "$defs": serde_json::Map::from_iter(types)})
+    };
+    let hostile = [
+        doubling("anyOf"),
+        doubling("allOf"),
+        doubling("oneOf"),
+        json!({"type": "string", "pattern": "a?".repeat(200_000)}),
+        json!({"const": "a".repeat(900_000)}),
+        json!({"enum": Vec::from_iter(0..100_000)}),
+        json!({"const": vec![0; 300_000]}),
+        json!({"type": "object", "required": Vec::from_iter((0..90_000).map(|at| at.to_string()))}),
+    ];
+    hostile.into_iter().for_each(|schema| _ = follow(&codec, schema, random));
 }

@@ -1,8 +1,9 @@
-//! Thirty-two unruly clients, a failing drive and a `kill -9`, for `DELTAFIN_SOAK_SECONDS` (600 by default).
+//! Thirty-two unruly clients, a failing drive, pauses, floods of connections and a `kill -9`, for `DELTAFIN_SOAK_SECONDS` (600 by default).
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{BufRead, Read};
+use std::net::TcpStream;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Mutex, RwLock};
@@ -10,9 +11,12 @@ use std::thread::{scope, sleep};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::support::chats::{gist, golden_chats, source_file, streamed_gist, user};
+use crate::support::chats::{
+    chained_types, gist, golden_chats, held_to, many_properties, source_file, streamed_gist, user,
+};
 use crate::support::files::shards_in;
 use crate::support::hub::{Hub, MINI, Manners};
 use crate::support::{CHAT, COMPLETIONS, Http, TestServer, items, repo, text, with};
@@ -57,6 +61,9 @@ fn attempt(
 ) -> Result<(&'static str, Option<Value>), Box<dyn std::error::Error>> {
     let ((path, body), manner) = (request(number), random.u8(..10));
     let body = match manner {
+        0 if random.u8(..8) == 0 => {
+            held_to(if random.bool() { many_properties(7000) } else { chained_types(3000) }).to_string()
+        }
         0 => random
             .choice(["{", "[]", r#"{"prompt": ""}"#, r#"{"messages": [], "n": 2}"#, &"[".repeat(500)])
             .unwrap()
@@ -173,6 +180,21 @@ fn soak_every_finished_answer_is_its_cold_run_and_nothing_grows() {
                 let status = server.get("/status").json("Status");
                 let sharing = items(&status["passes"]).iter().filter_map(|pass| pass["requests"].as_u64());
                 most_sharing = sharing.fold(most_sharing, u64::max);
+                if samples.len() % 80 == 5 {
+                    server.process.signal(Signal::STOP);
+                    sleep(Duration::from_secs(3));
+                    server.process.signal(Signal::CONT);
+                }
+                if samples.len() % 40 == 10 {
+                    let _idle = Vec::from_iter((0..200).map(|_| TcpStream::connect(server.address).unwrap()));
+                    server.get("/health").json("Health");
+                }
+                if samples.len() % 40 == 30 {
+                    let (model, away) = (root.path().join("models").join(MINI), root.path().join("away"));
+                    fs::rename(&model, &away).unwrap();
+                    sleep(Duration::from_millis(150));
+                    fs::rename(away, model).unwrap();
+                }
                 if samples.len() % 40 == 20 {
                     // A layer's retries outlast only the short ones.
                     let lasts = Duration::from_millis(if samples.len() % 80 == 20 { 1500 } else { 150 });

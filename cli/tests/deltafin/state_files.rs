@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::Deltafin;
-use crate::support::chats::source_file;
+use crate::support::chats::{source_file, user};
 use crate::support::model::{copy_of, set_config};
+use crate::support::{CHAT, COMPLETIONS, Deltafin, TestServer, with};
 
 /// The report and stderr.
 fn run(root: &Path, prompt: &str, flags: &[&str]) -> (Value, String) {
@@ -126,4 +126,22 @@ fn processes_share_a_root_and_a_folder_that_cannot_be_written_only_warns() {
     fs::write(root.path().join("state"), "in the way").unwrap();
     let (report, stderr) = run(root.path(), &format!("{file}x0"), &[]);
     assert_eq!((&report["logits_digest"], stderr.matches("can't save state in").count()), (&expected[0], 1));
+}
+
+#[test]
+fn one_word_chats_do_not_evict_a_long_prompt_from_either_tier() {
+    let long = json!({"prompt": source_file(300), "max_tokens": 1});
+    for tiers in [["--state-memory=20M", "--state-disk=0"], ["--state-memory=0", "--state-disk=20M"]] {
+        let root = TempDir::new().unwrap();
+        let server =
+            TestServer::at(root.path(), &[&tiers[..], &["--response-memo-entries=0", "--drafter=off"]].concat());
+        let reused = |path, request: &Value| {
+            server.whole(path, request)["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
+        };
+        let chat = |number: usize| reused(CHAT, &with(&user(&format!("Word{number}")), json!({"max_tokens": 2})));
+        assert_eq!(reused(COMPLETIONS, &long), 0);
+        let first = Vec::from_iter((0..60).map(chat));
+        assert!(reused(COMPLETIONS, &long) > 2000, "{tiers:?}");
+        assert!(chat(59) > first[59] && chat(1) == first[1], "they did need the room");
+    }
 }

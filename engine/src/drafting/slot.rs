@@ -82,7 +82,7 @@ impl Slot {
     ) -> Option<(T, f64)> {
         let drafter = fork.drafter.as_deref_mut().filter(|_| !self.has_failed)?;
         let start = Instant::now();
-        let result = catch_panic(|| work(drafter)).unwrap_or_else(|panic| Err(DraftError::Unusable(panic)));
+        let result = catch_panic(|| work(drafter)).unwrap_or_else(|panic| Err(DraftError::Unusable(panic.to_string())));
         let seconds = start.elapsed().as_secs_f64();
         fork.stats.seconds += seconds;
         match result {

@@ -18,6 +18,8 @@ use working::{Spare, Working, saved_bytes};
 
 /// The program, the catalog of weights and the packed activations of a product.
 const OVERHEAD: u64 = 160 << 20;
+/// Of that, for the bodies of requests.
+const LEAST_FOR_REQUESTS: u64 = 24 << 20;
 /// The tokenizer's tables, and a prompt's rows of logits.
 const BYTES_PER_VOCABULARY_ID: u64 = 1024;
 /// A thread's panel of K3's widest matrix, and its tile of attention.
@@ -53,6 +55,16 @@ impl Plan {
     }
 
     pub(crate) fn with_pools(demands: &Demands, budget: u64, options: &Options) -> Result<(Self, Pools)> {
+        let Some(most) = demands.card.filter(|_| demands.is_one_pool) else {
+            return Self::with_own_memories(demands, budget, options);
+        };
+        // The host gets what it can't do without, and room for saved prefixes. Weights are best on the card's side.
+        let (apart, _) = Self::with_own_memories(demands, budget, options)?;
+        let card = most.min(budget.saturating_sub(apart.floor + budget / 12));
+        Self::with_own_memories(&Demands { card: Some(card), ..demands.clone() }, budget - card, options)
+    }
+
+    fn with_own_memories(demands: &Demands, budget: u64, options: &Options) -> Result<(Self, Pools)> {
         let Demands { shape, footprint, drafters, threads, card, .. } = demands;
         if let Some(context) = options.context.filter(|&context| context > shape.max_context) {
             return Err(EngineError::Setup(format!(
@@ -91,6 +103,8 @@ impl Plan {
         let spare = budget.checked_sub(floor).ok_or_else(|| too_little(floor, budget, options))?;
 
         let (working, state_memory, taken) = sized(spare / 5);
+        let for_requests = if demands.takes_requests { request_memory(budget).min(spare / 4) } else { 0 };
+        let taken = taken + for_requests;
         let trunk = Residency::within(footprint, card_room, budget - taken - asked_cache);
         let least = if card.is_some() { 0 } else { Working::least(demands, options).bytes.min(working.bytes) };
         let set_aside = if card.is_some() { 0 } else { working.bytes - least };
@@ -103,6 +117,7 @@ impl Plan {
         let for_marks = saved_bytes(demands, state_memory, options) - state_memory;
         let pools = Pools {
             sizes: Sizes::new(demands),
+            for_requests: LEAST_FOR_REQUESTS + for_requests,
             tile_rows: on_card.map_or(CHUNK_ROWS.0, |_| (working.chunk_rows / 2).clamp(CHUNK_ROWS.0, MOST_TILE_ROWS)),
             card: on_card
                 .map(|requests| Pool { own: requests.least + left_on_card - cache_on_card, cache: cache_on_card }),
@@ -135,6 +150,11 @@ impl Plan {
         };
         Ok((plan, pools))
     }
+}
+
+/// A thirty-second of the budget, or an eighth of a small one.
+fn request_memory(budget: u64) -> u64 {
+    (budget / 32).clamp((budget / 8).min(256 << 20), 1 << 30)
 }
 
 fn what_to_lower(options: &Options) -> String {
@@ -232,6 +252,18 @@ mod tests {
             Plan::new(&demands, 128 * GIB, &options).unwrap().expert_cache
         };
         assert_eq!(cache(2048), cache(65_536));
+    }
+
+    #[test]
+    fn a_card_that_shares_the_hosts_memory_shares_its_budget() {
+        let demands = Demands::imagine(&deltafin_verifier::k3_config().unwrap(), &Options::default()).unwrap();
+        for (budget, card) in [(20 * GIB, 19 * GIB), (110 * GIB, 108 * GIB), (110 * GIB, 30 * GIB)] {
+            let demands = Demands { card: Some(card), is_one_pool: true, takes_requests: true, ..demands.clone() };
+            let plan = Plan::new(&demands, budget, &Options::default()).unwrap();
+            let on_card = plan.card.unwrap().budget;
+            assert!(plan.budget + on_card == budget && (card / 2..=card).contains(&on_card));
+            assert!(budget < 110 * GIB || plan.trunk.streamed == 0);
+        }
     }
 
     #[test]

@@ -107,6 +107,8 @@ pub struct Pools {
     pub sizes: Sizes,
     /// The most rows that an operation takes at once.
     pub tile_rows: usize,
+    /// For their bodies, and what is made of them before and while they wait.
+    pub for_requests: u64,
     pub card: Option<Pool>,
     pub host: Pool,
     pub trunk: TrunkRoom,

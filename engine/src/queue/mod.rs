@@ -3,13 +3,16 @@
 mod in_order;
 mod line;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 
 use crate::memo::Replies;
 use crate::runner::{PassObserver, Runner};
 use crate::{Admitted, Engine, Listener, Outcome, Pass, Result, Served};
 use line::{Entry, Shared};
+
+/// A guide recurses as deeply as its schema. What isn't touched takes no memory.
+const STACK_BYTES: usize = 64 << 20;
 
 pub trait Client: Listener + Send {
     /// Called after each of its requests. After an error or a cancellation the rest are dropped.
@@ -69,6 +72,7 @@ pub struct Queue {
     places: usize,
     replies: Replies,
     served: Arc<Served>,
+    lasting_fault: Arc<OnceLock<String>>,
 }
 
 impl Queue {
@@ -80,9 +84,17 @@ impl Queue {
     pub fn start_with(engine: Engine, settings: QueueSettings) -> std::io::Result<(Self, JoinHandle<()>)> {
         let shared = Arc::new(Shared::default());
         let places = settings.waiting.saturating_add(engine.parallel());
-        let queue = Self { shared: shared.clone(), places, replies: engine.replies.clone(), served: engine.served() };
-        let thread =
-            std::thread::Builder::new().name("model".into()).spawn(move || serve(engine, &shared, settings))?;
+        let queue = Self {
+            shared: shared.clone(),
+            places,
+            replies: engine.replies.clone(),
+            served: engine.served(),
+            lasting_fault: engine.lasting_fault.clone(),
+        };
+        let thread = std::thread::Builder::new()
+            .name("model".into())
+            .stack_size(STACK_BYTES)
+            .spawn(move || serve(engine, &shared, settings))?;
         Ok((queue, thread))
     }
 
@@ -125,6 +137,11 @@ impl Queue {
     pub fn load(&self) -> (bool, usize) {
         let Load { running, waiting } = self.counts();
         (running > 0, waiting)
+    }
+
+    /// Why no request can succeed until the process is started again, as after a GPU has been lost.
+    pub fn lasting_fault(&self) -> Option<&str> {
+        self.lasting_fault.get().map(String::as_str)
     }
 
     pub fn counts(&self) -> Load {

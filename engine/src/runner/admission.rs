@@ -165,6 +165,7 @@ impl Runner<'_> {
                 return Ok(());
             }
         }
+        self.engine.prefixes.catch_up();
         let origin = chunk.branch.map(|branch| self.branch_off(index, branch)).transpose()?;
         let generation = &mut self.generations[index];
         let marks = marks(&generation.landmarks, &chunk.rows, chunk.marks);

@@ -19,6 +19,9 @@ pub struct Paused {
 
 impl Runner<'_> {
     pub(super) fn fail(&mut self, index: usize, error: EngineError) {
+        if self.engine.model.device().is_lost() {
+            self.engine.lasting_fault.get_or_init(|| error.to_string());
+        }
         let generation = &mut self.generations[index];
         // Only a fault in reading or computing is known to leave a request as it was.
         if !matches!(error, EngineError::Model(_)) {
@@ -159,7 +162,7 @@ impl Runner<'_> {
                 generation.end.take().unwrap_or(Ok(())).map(|()| generation.output.finish(stats))
             });
             self.engine.drafting.release(&mut generation.drafters);
-            let result = result.unwrap_or_else(|message| Err(EngineError::Panicked(message)));
+            let result = result.flatten();
             catch_panic(|| generation.output.caller.finished(result)).ok();
             self.may_admit = true;
         }

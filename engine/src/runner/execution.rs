@@ -25,9 +25,17 @@ struct Piece {
     rows: Range<usize>,
 }
 
+fn is_worth_waiting_out(error: &EngineError) -> bool {
+    matches!(error, EngineError::Model(ModelError::Storage(cause)) if cause.is_worth_waiting_out())
+}
+
 impl Runner<'_> {
     pub(super) fn run_or_isolate(&mut self, layer: usize, members: &[usize]) {
         let Err(error) = self.run_with_retries(layer, members) else { return };
+        // The step is chosen again, once cancellations and other requests have had their turn.
+        if is_worth_waiting_out(&error) {
+            return;
+        }
         if let [only] = *members {
             return self.fail(only, error);
         }
@@ -41,7 +49,7 @@ impl Runner<'_> {
                 }
                 _ => self.attempt(layer, &[index]),
             };
-            if let Err(error) = result {
+            if let Some(error) = result.err().filter(|error| !is_worth_waiting_out(error)) {
                 slow_fault = slow_fault.or_else(|| (start.elapsed() > SLOW_FAULT).then(|| error.to_string()));
                 self.fail(index, error);
             }
@@ -56,6 +64,9 @@ impl Runner<'_> {
         let first_failure = Instant::now();
         for pause in BACKOFF {
             match &result {
+                Err(error) if is_worth_waiting_out(error) => break,
+                // The hub has been tried for as long as it deserves.
+                Err(EngineError::Model(ModelError::Storage(StorageError::Hub { .. }))) => break,
                 Err(EngineError::Model(cause)) if first_failure.elapsed() < SLOW_FAULT => {
                     // Another program may have taken memory on the card, and the cache there is what can be spared.
                     if matches!(cause, ModelError::Device(_)) {
@@ -83,7 +94,7 @@ impl Runner<'_> {
             false if layer < self.engine.layers() => self.run_layer(&members),
             false => self.run_head(&members),
         };
-        catch_panic(work).unwrap_or_else(|message| Err(EngineError::Panicked(message)))
+        catch_panic(work).flatten()
     }
 
     fn run_layer(&mut self, members: &[usize]) -> Result<()> {

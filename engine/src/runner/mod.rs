@@ -8,6 +8,8 @@ mod rounds;
 
 use std::rc::Rc;
 
+use deltafin_storage::StayAwake;
+
 use crate::error::catch_panic;
 use crate::events::Caller;
 use crate::generation::Generation;
@@ -33,6 +35,7 @@ pub struct Runner<'a> {
     may_admit: bool,
     /// The listeners' time at the start of the decoding pass under way.
     verifying_seconds: f64,
+    awake: Option<StayAwake>,
 }
 
 impl<'a> Runner<'a> {
@@ -47,11 +50,13 @@ impl<'a> Runner<'a> {
             next_id: 0,
             may_admit: false,
             verifying_seconds: 0.0,
+            awake: None,
         }
     }
 
     /// Prompts of one `group` go through the layers together, whatever their lengths.
     pub fn add(&mut self, Admitted(request): Admitted, group: u64, caller: Box<dyn Caller + 'a>) {
+        self.awake.get_or_insert_with(StayAwake::begin);
         let drafters = self.engine.drafting.begin(&request, self.is_idle());
         let output = Output::new(Rc::new(request), &self.served.codec, caller);
         self.generations.push(Generation::new(self.next_id, group, output, drafters, self.engine.blank_stats()));
@@ -73,7 +78,8 @@ impl<'a> Runner<'a> {
             }
         });
         // A request's own panics are caught nearer to it, so this one can't be blamed on any.
-        if let Err(message) = stepped {
+        if let Err(error) = stepped {
+            let message = if let EngineError::Panicked(message) = error { message } else { error.to_string() };
             (0..self.generations.len()).for_each(|index| self.fail(index, EngineError::Panicked(message.clone())));
         }
         self.retire_ended();
@@ -82,6 +88,7 @@ impl<'a> Runner<'a> {
     /// Gives back what was borrowed, once there is nothing to do.
     pub fn rest(&mut self) {
         self.engine.cover(self.usage());
+        self.awake = None;
     }
 
     fn choose(&mut self) -> Option<Step> {
@@ -174,7 +181,7 @@ impl<'a> Runner<'a> {
 
     /// Does some of one request's work, of which an error or a panic ends that request alone.
     fn guard<T>(&mut self, index: usize, work: impl FnOnce(&mut Self, usize) -> Result<T>) -> Option<T> {
-        let result = catch_panic(|| work(self, index)).unwrap_or_else(|message| Err(EngineError::Panicked(message)));
+        let result = catch_panic(|| work(self, index)).flatten();
         result.map_err(|error| self.fail(index, error)).ok()
     }
 

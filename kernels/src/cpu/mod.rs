@@ -17,6 +17,7 @@ use pool::Pool;
 pub use simd::Isa;
 use simd::Proof;
 
+use crate::allocator;
 use crate::{
     Activation, Attention, Buffer, Device, DeviceError, ExpertRows, Kda, KdaInputs, KdaState, LatentHeads, Matrix, Mlp,
     PAGE_ROWS, Pairing, Router, Routes,
@@ -68,16 +69,24 @@ impl Device for Cpu {
         pack::pack(self, matrix)
     }
 
+    /// A Mac would rather compress or swap the trunk than drop its file cache. Unmapping ends the lock.
+    #[cfg(target_os = "macos")]
+    fn settle(&self, matrix: Matrix, _on_card: bool) -> Result<Matrix> {
+        // SAFETY: the range is the matrix's own, and locking changes none of it.
+        unsafe { rustix::mm::mlock(matrix.values.as_ptr().cast_mut().cast(), matrix.values.len()) }.ok();
+        Ok(matrix)
+    }
+
     fn zeros(&self, rows: usize, width: usize) -> Result<Buffer> {
-        Ok(Buffer::zeros(rows, width))
+        Ok(Buffer::of_shape(allocator::zeros(rows * width)?, rows, width))
     }
 
     fn upload(&self, values: &[f32], width: usize) -> Result<Buffer> {
-        Ok(Buffer::from_values(values.to_vec(), width))
+        Ok(Buffer::from_values(allocator::copy_of(values)?, width))
     }
 
     fn download(&self, buffer: &Buffer) -> Result<Vec<f32>> {
-        Ok(buffer.values().to_vec())
+        allocator::copy_of(buffer.values())
     }
 
     fn cut(&self, x: &Buffer, rows: Range<usize>, columns: Range<usize>) -> Result<Buffer> {

@@ -11,7 +11,7 @@ use bytemuck::Pod;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 use super::Result;
-use super::compile::NVRTC_REMEDY;
+use super::nvrtc::NVRTC_REMEDY;
 use crate::DeviceError;
 
 /// Stream-ordered allocation, and machine code from NVRTC 12 or 13.
@@ -60,6 +60,10 @@ pub struct Gpu {
     pub free: u64,
     /// Peak F32 operations a second.
     pub arithmetic: f64,
+    /// Whether its memory is the host's, as on a DGX Spark or a Jetson.
+    pub is_integrated: bool,
+    /// The major version of CUDA that the driver is for.
+    pub(super) driver: u32,
     device: sys::CUdevice,
     context: Handle<sys::CUcontext>,
 }
@@ -86,9 +90,8 @@ impl Gpu {
             };
             let capability = 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
                 + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-            if capability < LEAST_CAPABILITY
-                || result_of("asking the driver's version", |version| sys::cuDriverGetVersion(version))? < LEAST_DRIVER
-            {
+            let driver = result_of("asking the driver's version", |version| sys::cuDriverGetVersion(version))?;
+            if capability < LEAST_CAPABILITY || driver < LEAST_DRIVER {
                 return Err(DeviceError(
                     "it needs a card of compute capability 7.0 or more, and a driver for CUDA 12 or later".into(),
                 ));
@@ -105,6 +108,8 @@ impl Gpu {
                 capability,
                 free: result_of("measuring free memory", |free| sys::cuMemGetInfo_v2(free, &mut 0))? as u64,
                 arithmetic: 2e3 * lanes * f64::from(attribute(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?),
+                is_integrated: attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
+                driver: driver as u32 / 1000,
                 device,
                 context: Handle(context),
             })

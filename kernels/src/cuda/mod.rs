@@ -7,6 +7,7 @@ mod compile;
 mod driver;
 mod latent;
 mod mlps;
+mod nvrtc;
 mod operations;
 mod products;
 mod rates;
@@ -74,7 +75,7 @@ impl Cuda {
     fn open_as(number: usize, gpu: &Gpu, shelf: Option<Shelf>, budget: u64, cpu: Cpu) -> Result<Self> {
         // SAFETY: the code was just compiled, or was kept under the hash of its source.
         let open = |code: &[u8]| unsafe { Context::open(gpu.clone(), number, code, budget) };
-        let card = compile::with_kernels(gpu.capability, shelf, open)?;
+        let card = compile::with_kernels(gpu, shelf, open)?;
         Ok(Self {
             card,
             cpu,

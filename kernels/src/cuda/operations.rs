@@ -25,6 +25,11 @@ impl Device for Cuda {
         true
     }
 
+    /// Only an error that has ruined a card's context is given again by a mere wait.
+    fn is_lost(&self) -> bool {
+        self.cards().any(|card| card.finish().is_err())
+    }
+
     fn pack(&self, matrix: &Matrix) -> Option<Matrix> {
         self.cpu.pack(matrix)
     }

@@ -13,4 +13,8 @@ fn nvrtc_compiles_the_kernels_for_an_old_card_and_a_new_one() {
     for capability in [75, 90] {
         assert!(deltafin_kernels::cuda::compile(capability).unwrap().starts_with(b"\x7fELF"));
     }
+    // A card that is newer than NVRTC gets PTX, in which the driver may fuse only what names no rounding.
+    let ptx = String::from_utf8(deltafin_kernels::cuda::compile(990).unwrap()).unwrap();
+    assert!(ptx.contains("fma.rn.f32") && ptx.ends_with('\0'));
+    assert!(!["\tmul.f32", "\tadd.f32", "\tsub.f32"].iter().any(|loose| ptx.contains(loose)));
 }

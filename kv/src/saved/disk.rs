@@ -1,32 +1,23 @@
 //! The prefixes on disk. There is no index and no lock, so any number of processes can share a folder: names say what
 //! files hold, and modification times say when they were last used.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use deltafin_kernels::{Device, PAGE_ROWS};
 
 use super::contents::{drafter_shape, put_recurrent, put_rows, take_recurrent, take_rows};
-use super::files::{self, Source, UNFINISHED};
+use super::files::{self, Source};
 use super::keys::{Hashes, Key};
 use super::paused;
+use super::room::{self, PAGES, PASSES, PREFIXES, REPLIES};
 use crate::{LayerShape, Segment, Sequence};
 
-const PREFIXES: &str = "prefixes";
-const PAGES: &str = "pages";
-const PASSES: &str = "passes";
-const REPLIES: &str = "replies";
-const KINDS: [&str; 4] = [PREFIXES, PAGES, PASSES, REPLIES];
-/// Each request lists them.
-const MOST_PREFIXES: usize = 512;
 /// A file's header and checksum.
 const FRAME_BYTES: u64 = 100;
-/// An unfinished file this old has lost its writer.
-const ABANDONED: Duration = Duration::from_secs(600);
 
 pub struct Disk {
     folder: PathBuf,
@@ -134,7 +125,7 @@ impl Disk {
         None
     }
 
-    /// Makes each page newer than all that depend on it, so that evicting the oldest file never strands another.
+    /// Makes each page newer than all that depend on it, which protects those of a prefix that has no links.
     pub fn touch(&self, files: &Files) {
         let pages = files.pages.iter().rev().map(|key| self.path(PAGES, key));
         for path in [self.path(PREFIXES, &files.prefix)].into_iter().chain(pages) {
@@ -156,7 +147,10 @@ impl Disk {
         let missing: Vec<_> =
             (0..files.pages.len()).filter(|&page| !self.path(PAGES, &files.pages[page]).exists()).collect();
         let is_new = !self.path(PREFIXES, &files.prefix).exists();
-        self.make_room(missing.len() as u64 * page_bytes + if is_new { own_bytes } else { 0 })?;
+        let pages = Vec::from_iter(files.pages.iter().map(room::page_id));
+        let needed = missing.len() as u64 * page_bytes + if is_new { own_bytes } else { 0 };
+        room::make(&self.folder, self.budget, needed, &pages)?;
+        room::write_links(&self.folder, &files.prefix, &pages)?;
         for page in missing {
             let body = |sink: &mut files::Sink| put_rows(sink, device, sequence, page, PAGE_ROWS);
             files::write(&self.folder.join(PAGES), &files.pages[page], drafter, body)?;
@@ -185,7 +179,7 @@ impl Disk {
         if bytes > self.budget {
             return Ok(false);
         }
-        self.make_room(bytes)?;
+        room::make(&self.folder, self.budget, bytes, &[])?;
         let tokens = [sequence.tokens(), segment.tokens()].concat();
         let key = Hashes::new(&self.identity, &tokens).key(tokens.len(), drafter);
         let body = |sink: &mut files::Sink| paused::put(sink, device, sequence, segment, hidden);
@@ -230,7 +224,7 @@ impl Disk {
         if bytes > self.budget {
             return Ok(());
         }
-        self.make_room(bytes)?;
+        room::make(&self.folder, self.budget, bytes, &[])?;
         files::write(&self.folder.join(REPLIES), &self.reply_key(request), [0; 2], |sink| {
             sink.put(&[reply.len() as u64])?;
             sink.put(reply)
@@ -246,33 +240,5 @@ impl Disk {
 
     pub fn remove_reply(&self, request: &[u8; 32]) {
         fs::remove_file(self.path(REPLIES, &self.reply_key(request))).ok();
-    }
-
-    /// Removes the least recently used files. Those that we didn't name are left alone.
-    fn make_room(&self, needed: u64) -> io::Result<()> {
-        let mut files = Vec::new();
-        for kind in KINDS {
-            DirBuilder::new().recursive(true).mode(0o700).create(self.folder.join(kind))?;
-            for entry in fs::read_dir(self.folder.join(kind))?.flatten() {
-                let (Ok(name), Ok(about)) = (entry.file_name().into_string(), entry.metadata()) else { continue };
-                let used = about.modified()?;
-                if name.starts_with(UNFINISHED) && used.elapsed().is_ok_and(|age| age > ABANDONED) {
-                    fs::remove_file(entry.path()).ok();
-                } else if Key::parse(&name).is_some() {
-                    files.push((used, kind == PAGES, about.len(), entry.path()));
-                }
-            }
-        }
-        files.sort();
-        let mut bytes = needed + files.iter().map(|file| file.2).sum::<u64>();
-        let mut prefixes = 1 + files.iter().filter(|file| !file.1).count();
-        for (_, is_page, len, path) in files {
-            if bytes <= self.budget && prefixes <= MOST_PREFIXES {
-                break;
-            }
-            fs::remove_file(path).ok();
-            (bytes, prefixes) = (bytes - len, prefixes - usize::from(!is_page));
-        }
-        Ok(())
     }
 }

@@ -63,7 +63,10 @@ pub fn damaged(problem: &str) -> io::Error {
 
 impl Source {
     pub fn take<T: bytemuck::Pod>(&mut self, count: usize) -> io::Result<Vec<T>> {
-        self.left = self.left.checked_sub((count * size_of::<T>()) as u64).ok_or_else(|| damaged("it is cut short"))?;
+        self.left = self
+            .left
+            .checked_sub(count.saturating_mul(size_of::<T>()) as u64)
+            .ok_or_else(|| damaged("it is cut short"))?;
         let mut values = vec![T::zeroed(); count];
         self.file.read_exact(bytemuck::cast_slice_mut(&mut values))?;
         self.checksum.update(bytemuck::cast_slice(&values));

@@ -2,15 +2,18 @@
 
 mod contents;
 mod disk;
+mod eviction;
 mod files;
 mod keys;
 mod memory;
 mod offload;
 mod paused;
+mod room;
 mod writer;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use deltafin_kernels::Device;
 
@@ -22,6 +25,8 @@ use writer::Writer;
 
 /// The most prefixes that one pass hands out, and that wait to be written.
 const MOST_IN_FLIGHT: u64 = 16;
+/// A stalled disk must not stop the model.
+const DISK_PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Room {
     pub memory: u64,
@@ -94,7 +99,7 @@ impl Prefixes {
         let waiting = writer.longest(tokens, drafter);
         let found = [on_disk, waiting].into_iter().flatten().max_by_key(|sequence| sequence.tokens.len());
         let found = found.filter(|sequence| sequence.tokens.len() > known);
-        found.inspect(|sequence| self.memory.insert(sequence.clone())).or(in_memory)
+        found.inspect(|sequence| self.memory.insert(sequence.clone(), &writer.unwritten())).or(in_memory)
     }
 
     /// The disk is written behind, and skips some prefixes if it can't keep up.
@@ -119,7 +124,16 @@ impl Prefixes {
         if let Some((_, writer)) = &self.disk {
             writer.write(sequence.clone(), is_needed);
         }
-        self.memory.insert(sequence);
+        let unwritten = self.disk.as_ref().map(|(_, writer)| writer.unwritten());
+        self.memory.insert(sequence, &unwritten.unwrap_or_default());
+    }
+
+    /// Before a pass that will hand out more: waits for the disk while what it has yet to take is over the budget.
+    pub fn catch_up(&self) {
+        if let Some((_, writer)) = self.disk.as_ref().filter(|(_, writer)| self.memory.excess(&writer.unwritten()) > 0)
+        {
+            writer.wait(DISK_PATIENCE);
+        }
     }
 
     fn disk(&self) -> Option<&Disk> {

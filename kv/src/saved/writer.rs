@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use super::disk::{Disk, Files};
 use super::serves;
@@ -37,6 +38,7 @@ impl Shared {
         loop {
             let mut work = self.work();
             work.writing = None;
+            self.departure.notify_one();
             let idle = |work: &mut Work| work.waiting.is_empty() && work.used.is_empty() && !work.closing;
             let mut work = self.arrival.wait_while(work, idle).unwrap_or_else(PoisonError::into_inner);
             work.writing = work.waiting.pop_front().map(|(sequence, _)| sequence);
@@ -92,6 +94,17 @@ impl Writer {
         work.used.extend(used);
         work.used.truncate(MOST_TOUCHES);
         self.shared.arrival.notify_one();
+    }
+
+    pub fn unwritten(&self) -> Vec<Sequence> {
+        let work = self.shared.work();
+        work.writing.iter().chain(work.waiting.iter().map(|(sequence, _)| sequence)).cloned().collect()
+    }
+
+    /// Until all is written, or for so long.
+    pub fn wait(&self, patience: Duration) {
+        let is_busy = |work: &mut Work| work.writing.is_some() || !work.waiting.is_empty();
+        drop(self.shared.departure.wait_timeout_while(self.shared.work(), patience, is_busy));
     }
 
     /// Of those that aren't on disk yet.

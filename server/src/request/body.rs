@@ -5,7 +5,6 @@ use deltafin_openapi::{RequestSchema, Violation, drop_nulls};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::value_count;
 use crate::app::App;
 use crate::error::ApiError;
 
@@ -21,7 +20,6 @@ impl<'a> Body<'a> {
         let source =
             str::from_utf8(bytes).map_err(|error| ApiError::invalid(format!("the body is not UTF-8: {error}")))?;
         let source = source.trim_start_matches('\u{feff}');
-        value_count::check(source)?;
         let mut value = serde_json::from_str(source).map_err(not_json)?;
         drop_nulls(&mut value);
         let Value::Object(mut fields) = value else {

@@ -1,16 +1,19 @@
 //! From a body's bytes to admitted prompts. All refusals happen here, before any model work.
 
 mod body;
+mod cost;
 mod prompts;
 mod shaping;
 pub mod tokens;
-mod value_count;
 
 use deltafin_engine::{Admitted, Request};
 
 use crate::app::App;
 use crate::error::ApiError;
 pub use body::Body;
+
+/// A compiled schema, and further for each byte of it.
+const GUIDE_BYTES: (usize, usize) = (16 << 10, 50);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Endpoint {
@@ -37,6 +40,25 @@ pub enum Delivery {
 pub struct Extras {
     pub usage: bool,
     pub drafted: bool,
+}
+
+/// The memory that [`prepare`] may take for a body, if the server has that much.
+pub fn parsing_cost(app: &App, bytes: &[u8]) -> Result<usize, ApiError> {
+    let cost = cost::of_parsing(bytes)?;
+    app.allowance.parsing.check(cost, "parsing").map(|()| cost)
+}
+
+impl ValidatedRequest {
+    /// The memory that it keeps until it ends.
+    pub fn bytes(&self) -> usize {
+        let of = |admitted: &Admitted| {
+            let Request { prompt, prediction, bias, stop, guide, .. } = admitted.request();
+            let texts: usize = stop.iter().map(String::len).sum();
+            let guide = guide.as_ref().map_or(0, |guide| GUIDE_BYTES.0 + GUIDE_BYTES.1 * guide.description().len());
+            size_of_val(&prompt.ids[..]) + size_of_val(&prediction[..]) + size_of_val(&bias.tokens[..]) + texts + guide
+        };
+        self.requests.iter().map(of).sum()
+    }
 }
 
 /// Tokenises, so it must not run on an async thread.

@@ -13,6 +13,7 @@ use deltafin_engine::{Spine, Submitted};
 use serde_json::Value;
 
 use crate::Timings;
+use crate::allowance::Held;
 use crate::app::App;
 use crate::cancel::CancelOptions;
 use crate::error::ApiError;
@@ -39,14 +40,16 @@ impl Pending {
     /// May replay a long reply, so it must not run on an async thread.
     pub fn submit(
         app: &App,
-        ValidatedRequest { endpoint, requests, delivery, no_effect }: ValidatedRequest,
+        request: ValidatedRequest,
         cancel: CancelOptions,
         log: Arc<RequestLog>,
+        held: Option<Held>,
     ) -> Result<Self, ApiError> {
+        let ValidatedRequest { endpoint, requests, delivery, no_effect } = request;
         let is_scored = requests.iter().any(|admitted| admitted.request().top_logprobs.is_some());
         let shape = Shape::new(endpoint, app.model_name(), is_scored.then(|| Scores::new(app.served.codec.clone())));
         Ok(Self {
-            job: Job::submit(app, requests, &shape.id, cancel, log)?,
+            job: Job::submit(app, requests, &shape.id, cancel, log, held)?,
             shape,
             delivery,
             no_effect,

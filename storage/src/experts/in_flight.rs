@@ -6,10 +6,10 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 
 use deltafin_kernels::{Bytes, Mlp};
 
-use crate::Result;
 use crate::catalog::Part;
 use crate::hub::Downloaders;
 use crate::read::{Arrival, CancelToken, Rank, Readers, Slabs, wait};
+use crate::{Result, StorageError};
 
 pub struct Sources {
     pub readers: Arc<Readers>,
@@ -35,6 +35,8 @@ struct Coming {
     cancel_token: CancelToken,
     runs: Vec<Option<Bytes>>,
     is_from_hub: bool,
+    /// Whether its shard was known when it was asked for.
+    knew_its_shard: bool,
 }
 
 pub struct InFlightReads {
@@ -69,7 +71,9 @@ impl InFlightReads {
             let (runs, rank) =
                 (catalog.pieces[piece].runs(), if are_guesses { Rank::Guess(index) } else { Rank::Demand });
             reads.extend((0..runs).map(|run| (Part { piece, run }, rank, cancel_token.clone())));
-            self.coming.insert(expert, Coming { cancel_token, runs: vec![None; runs], is_from_hub: false });
+            let knew_its_shard = catalog.has_arrived(piece);
+            self.coming
+                .insert(expert, Coming { cancel_token, runs: vec![None; runs], is_from_hub: false, knew_its_shard });
         }
         if !reads.is_empty() {
             sources.readers.submit(
@@ -115,10 +119,16 @@ impl InFlightReads {
         let Some(coming) = self.coming.get_mut(&expert) else { return Ok(None) };
         match bytes {
             Ok(bytes) => coming.runs[part.run] = Some(bytes),
-            Err(error @ crate::StorageError::Hub { .. }) => return Err(error),
+            // A stalled drive, or a process out of files, is no reason to download.
+            Err(error @ (StorageError::Hub { .. } | StorageError::System { .. })) => return Err(error),
             Err(error) if catalog.hub.is_none() => return Err(error),
             Err(_) if coming.is_from_hub => {}
             Err(error) => {
+                catalog.notice_new_shards();
+                if !coming.knew_its_shard && catalog.has_arrived(part.piece) {
+                    self.read(sources, &[expert], false);
+                    return Ok(None);
+                }
                 if catalog.is_local(part.piece) {
                     tracing::warn!("{error}. Fetching it again");
                 }

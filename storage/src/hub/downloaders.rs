@@ -6,13 +6,14 @@ use std::sync::{Arc, Mutex, Weak};
 
 use deltafin_kernels::Bytes;
 
+use super::Waiting;
 use crate::catalog::{Part, loose_copy};
 use crate::read::{Arrival, CancelToken, fault, is_zero, nan_scale};
 use crate::{Catalog, Result, StorageError, files};
 
 const THREADS: usize = 8;
-/// A request is waiting, and offline it should fail soon.
-const TRIES: u32 = 4;
+/// Each thread's connections to the hub and to its store, and the file that it writes.
+pub const MOST_OPEN_FILES: usize = 3 * THREADS;
 /// No drive is filled beyond this, since other programs need it too.
 const RESERVE: u64 = 1 << 30;
 
@@ -27,7 +28,7 @@ impl Downloaders {
             let work = move || {
                 let downloads = std::iter::from_fn(|| shared.0.lock().ok()?.recv().ok());
                 for (piece, _, reply) in downloads.filter(|(_, cancel_token, _)| cancel_token.strong_count() > 0) {
-                    let runs = match catalog.fetch_expert(piece) {
+                    let runs = match catalog.fetch_expert(piece, Waiting::InCaller) {
                         Ok(runs) => runs,
                         Err(error) => {
                             reply.send((Part { piece, run: 0 }, Err(error))).ok();
@@ -58,22 +59,29 @@ impl Downloaders {
 }
 
 impl Catalog {
-    pub(crate) fn fetch_expert(&self, piece: usize) -> Result<Vec<Bytes>> {
+    pub(crate) fn fetch_expert(&self, piece: usize, waiting: Waiting) -> Result<Vec<Bytes>> {
         let (Some(hub), name) = (&self.hub, &self.pieces[piece].name) else {
             return Err(self.absent(Part { piece, run: 0 }));
         };
         let fetch = |run: usize| {
             let (span, part, mut bytes) = (self.pieces[piece].spans[run], Part { piece, run }, Vec::new());
             let shard = &self.shards[span.shard];
+            bytes.try_reserve_exact(span.len as usize).map_err(|cause| StorageError::System {
+                what: format!("allocate {} bytes for weights", span.len),
+                cause: cause.into(),
+            })?;
             let mut keep = |more: &[u8]| {
                 bytes.extend_from_slice(more);
                 Ok(())
             };
-            hub.read(&shard.name, shard.len, span.offset..span.end(), TRIES, &mut keep)?;
+            hub.read(&shard.name, shard.len, span.offset..span.end(), waiting, &mut keep)?;
             match fault(self, part, loose_copy(0), crc32fast::hash(&bytes), is_zero(&bytes)).is_some()
                 || nan_scale(self, part, 0, &bytes).is_some()
             {
-                true => Err(hub.complain(&shard.name, "what it sent is damaged")),
+                true => Err(hub.complain(
+                    &shard.name,
+                    "what it sent, or the checksum recorded before, is damaged; `deltafin setup` mends that",
+                )),
                 false => Ok(bytes.into()),
             }
         };

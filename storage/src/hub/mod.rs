@@ -1,22 +1,25 @@
 //! A repository on a model hub, reached only by its `resolve` URLs.
 
 mod downloaders;
+mod outage;
 mod request;
+mod token;
 
 use std::collections::HashMap;
 use std::io::Read;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use ureq::Agent;
 use ureq::tls::{RootCerts, TlsConfig};
+use ureq::{Agent, Proxy};
 
 use crate::records::Published;
 use crate::{Result, StorageError};
-pub(crate) use downloaders::Downloaders;
+pub(crate) use downloaders::{Downloaders, MOST_OPEN_FILES};
+use outage::Outage;
 use request::{Answer, Failure};
+use token::Token;
 
 pub const K3_REPO: &str = "moonshotai/Kimi-K3";
 pub const DSPARK_REPO: &str = "Inferact/Kimi-K3-DSpark";
@@ -29,40 +32,43 @@ const PINNED: [(&str, &str); 4] = [
 ];
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
-/// For connecting, for the headers, and for a body, which is then asked for again from where it got to.
+/// For connecting, and for each silence after that.
 const TIMEOUT: Duration = Duration::from_secs(30);
-/// A hub that ignores ranges can't be asked again like that.
-const WHOLE_FILE_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
-/// From such a hub, this much of a file may be read and dropped to get at a part.
+/// From a hub that ignores ranges, this much of a file may be read and dropped to get at a part.
 const LONGEST_SKIP: u64 = 256 << 20;
-/// Failures in a row that bring no new byte. The pause between them doubles: 16 s in all.
-const TRIES: u32 = 7;
-/// A transfer that has got somewhere holds out for about eight minutes.
-const TRIES_UNDER_WAY: u32 = 22;
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
+/// Between tries. It doubles from the first to the second.
+const PAUSE: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(4)];
+/// For a pass, whose requests may be cancelled meanwhile.
+const BRIEF_TRIES: u32 = 3;
+const MOST_CONNECTIONS: usize = 64;
+const PROXY_VARIABLES: [&str; 6] = ["ALL_PROXY", "all_proxy", "HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"];
+
+/// What is done while the hub is down.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Waiting {
+    Here,
+    /// The caller gets an error that is [worth waiting out](StorageError::is_worth_waiting_out).
+    InCaller,
+}
 
 pub struct Repo {
     agent: Agent,
     endpoint: String,
     pub name: String,
     pub revision: String,
-    token: Option<String>,
+    token: Option<Token>,
     /// Where files were redirected to. Only `resolve` URLs count against the hub's rate limit.
-    signed: Mutex<HashMap<String, String>>,
+    signed: Mutex<HashMap<String, Arc<Mutex<Option<String>>>>>,
     not_before: Mutex<Instant>,
-    ignores_ranges: AtomicBool,
+    outage: Mutex<Outage>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
-}
-
-fn token() -> Option<String> {
-    let home = variable("HF_HOME").map(Into::into).or_else(|| Some(std::env::home_dir()?.join(".cache/huggingface")));
-    let saved = || {
-        std::fs::read_to_string(home?.join("token")).ok().map(|text| text.trim_start_matches('\u{feff}').trim().into())
-    };
-    variable("HF_TOKEN").or_else(saved).filter(|token: &String| !token.is_empty())
 }
 
 /// Safe both in a URL and as a folder's name.
@@ -95,10 +101,23 @@ impl Repo {
             .tls_config(tls.build())
             .http_status_as_error(false)
             .max_redirects(0)
-            .max_idle_connections_per_host(16);
-        let config = config.user_agent(concat!("deltafin/", env!("CARGO_PKG_VERSION"))).timeout_connect(Some(TIMEOUT));
+            .max_idle_connections(MOST_CONNECTIONS)
+            .max_idle_connections_per_host(MOST_CONNECTIONS)
+            .max_idle_age(2 * TIMEOUT)
+            .user_agent(concat!("deltafin/", env!("CARGO_PKG_VERSION")))
+            .timeout_resolve(Some(TIMEOUT))
+            .timeout_connect(Some(TIMEOUT))
+            .timeout_recv_response(Some(TIMEOUT))
+            .timeout_per_read(Some(TIMEOUT));
+        if let Some(name) = PROXY_VARIABLES.into_iter().find(|name| variable(name).is_some())
+            && Proxy::try_from_env().is_none()
+        {
+            tracing::warn!(
+                "{name} is no proxy's URL, such as http://HOST:PORT or socks5://HOST:PORT; connecting directly"
+            );
+        }
         Ok(Self {
-            agent: config.timeout_resolve(Some(TIMEOUT)).timeout_recv_response(Some(TIMEOUT)).build().into(),
+            agent: config.build().into(),
             endpoint: variable("HF_ENDPOINT")
                 .or(endpoint)
                 .as_deref()
@@ -107,10 +126,10 @@ impl Repo {
                 .into(),
             name: name.into(),
             revision: revision.or(pinned).unwrap_or("main").into(),
-            token: token(),
+            token: Token::find(),
             signed: Mutex::default(),
             not_before: Mutex::new(Instant::now()),
-            ignores_ranges: false.into(),
+            outage: Mutex::default(),
         })
     }
 
@@ -131,29 +150,38 @@ impl Repo {
     fn persist<T>(
         &self,
         file: &str,
-        tries: u32,
+        waiting: Waiting,
         mut attempt: impl FnMut() -> (std::result::Result<T, Failure>, u64),
     ) -> Result<Option<T>> {
-        let (mut failures, mut furthest) = (0, 0);
+        let mut failures = 0;
+        let mut furthest = 0;
         loop {
             let problem = match attempt() {
-                (Ok(value), _) => return Ok(Some(value)),
+                (Ok(value), _) => {
+                    lock(&self.outage).end();
+                    return Ok(Some(value));
+                }
                 (Err(Failure::NoSuchFile), _) => return Ok(None),
                 (Err(Failure::Lasting(error)), _) => return Err(error),
                 (Err(Failure::Passing(_)), got) if got > furthest => {
-                    (failures, furthest) = (0, got);
+                    lock(&self.outage).end();
+                    failures = 0;
+                    furthest = got;
                     continue;
                 }
                 (Err(Failure::Passing(problem)), _) => problem,
             };
             failures += 1;
-            if failures >= if furthest > 0 && tries == TRIES { TRIES_UNDER_WAY } else { tries } {
+            if !lock(&self.outage).bears(&problem, Instant::now()) && failures >= BRIEF_TRIES {
                 return Err(self.complain(
                     file,
                     format_args!("{problem}; check the network, HF_ENDPOINT and any proxy, and try again"),
                 ));
             }
-            std::thread::sleep((FIRST_PAUSE * (1 << (failures - 1).min(8))).min(TIMEOUT));
+            if waiting == Waiting::InCaller && failures >= BRIEF_TRIES {
+                return Err(StorageError::hub_is_down(file, problem));
+            }
+            std::thread::sleep(PAUSE[1].min(PAUSE[0] * (1 << (failures - 1).min(8))));
         }
     }
 
@@ -162,9 +190,11 @@ impl Repo {
         let describe = |Answer { size, sha256, commit, mut body, .. }| {
             let counted =
                 || std::io::copy(&mut body, &mut std::io::sink()).map_err(|cause| Failure::Passing(cause.to_string()));
-            Ok((Published { size: size.map_or_else(counted, Ok)?, sha256 }, commit))
+            let size = size.map_or_else(counted, Ok)?;
+            request::keep_connection(body);
+            Ok((Published { size, sha256 }, commit))
         };
-        self.persist(file, TRIES, || (self.request(file, 0..1, false, TIMEOUT).and_then(describe), 0))
+        self.persist(file, Waiting::Here, || (self.peek(file).and_then(describe), 0))
     }
 
     /// Hands `sink` some bytes of a file of `size` bytes, in order, however often the transfer breaks off.
@@ -173,20 +203,18 @@ impl Repo {
         file: &str,
         size: u64,
         bytes: Range<u64>,
-        tries: u32,
+        waiting: Waiting,
         sink: &mut dyn FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
         let (mut next, mut buffer) = (bytes.start, vec![0; (bytes.end - bytes.start).min(1 << 20) as usize]);
         let mut attempt = |next: &mut u64| {
-            let timeout = if self.ignores_ranges.load(Relaxed) { WHOLE_FILE_TIMEOUT } else { TIMEOUT };
-            let Answer { size: actual, start, mut body, .. } = self.request(file, *next..bytes.end, true, timeout)?;
+            let Answer { size: actual, start, mut body, .. } = self.request(file, &(*next..bytes.end))?;
             if let Some(actual) = actual.filter(|&actual| actual != size) {
                 return Err(Failure::Lasting(self.complain(
                     file,
                     format_args!("it has {actual} bytes there, not {size}; the hub's files have changed"),
                 )));
             }
-            self.ignores_ranges.fetch_or(start < *next, Relaxed);
             if *next - start > LONGEST_SKIP && bytes.end < size {
                 return Err(Failure::Lasting(self.complain(
                     file,
@@ -202,9 +230,10 @@ impl Repo {
                 sink(&buffer[..count]).map_err(Failure::Lasting)?;
                 *next += count as u64;
             }
+            request::keep_connection(body);
             Ok(())
         };
-        let done = self.persist(file, tries, || {
+        let done = self.persist(file, waiting, || {
             (if next < bytes.end { attempt(&mut next) } else { Ok(()) }, next - bytes.start)
         })?;
         done.ok_or_else(|| self.complain(file, "the hub has no such file"))
@@ -217,7 +246,7 @@ impl Repo {
         bytes: Range<u64>,
         sink: &mut dyn FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        self.read(file, size, bytes, TRIES, sink)
+        self.read(file, size, bytes, Waiting::Here, sink)
     }
 
     pub(crate) fn bytes(&self, file: &str, size: u64, bytes: Range<u64>) -> Result<Vec<u8>> {

@@ -1,25 +1,34 @@
 //! One request for part of a file: redirects, the token, rate limits, and what the answer's headers say.
 
+use std::io::Read;
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use ureq::http::Response;
 use ureq::{Body, BodyReader};
 
-use super::Repo;
+use super::{Repo, lock};
 use crate::StorageError;
 
 const MOST_REDIRECTS: usize = 8;
 /// The hub's window is five minutes.
 const LONGEST_WAIT: u64 = 600;
 const MOST_WAITS: usize = 30;
+const MOST_DRAINED_BYTES: u64 = 16 << 10;
 
 pub enum Failure {
     NoSuchFile,
     /// Worth another try.
     Passing(String),
     Lasting(StorageError),
+}
+
+#[derive(PartialEq, Eq)]
+enum Start {
+    Resolve,
+    /// For a URL that further ranges are to be asked of.
+    ResolveToKeep,
+    Signed,
 }
 
 pub struct Answer {
@@ -29,10 +38,13 @@ pub struct Answer {
     /// Where in the file the body starts.
     pub start: u64,
     pub body: BodyReader<'static>,
+    /// Where the redirects ended.
+    url: String,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+/// A connection is used again only once its body has been read to the end.
+pub fn keep_connection(body: BodyReader) {
+    std::io::copy(&mut body.take(MOST_DRAINED_BYTES), &mut std::io::sink()).ok();
 }
 
 fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
@@ -73,19 +85,25 @@ fn wait_asked(response: &Response<Body>) -> Option<u64> {
 }
 
 impl Repo {
-    fn get(&self, url: &str, bytes: &Range<u64>, timeout: Duration) -> Result<Response<Body>, Failure> {
-        let (is_hub, mut waits) = (origin(url) == origin(&self.endpoint), 0);
+    fn get(&self, url: &str, bytes: Option<&Range<u64>>) -> Result<Response<Body>, Failure> {
+        let is_hub = origin(url) == origin(&self.endpoint);
+        let mut waits = 0;
         loop {
             let pause = lock(&self.not_before).saturating_duration_since(Instant::now());
             std::thread::sleep(if is_hub || waits > 0 { pause } else { Duration::ZERO });
-            let mut request = self.agent.get(url).config().timeout_recv_body(Some(timeout)).build();
-            if let Some(token) = self.token.as_ref().filter(|_| is_hub) {
-                request = request.header("authorization", format!("Bearer {token}"));
+            let mut request = self.agent.get(url).header("accept-encoding", "identity");
+            let token = self.token.as_ref().filter(|_| is_hub).and_then(|token| Some((token, token.authorization()?)));
+            if let Some((_, authorization)) = &token {
+                request = request.header("authorization", authorization);
             }
-            let request = request
-                .header("accept-encoding", "identity")
-                .header("range", format!("bytes={}-{}", bytes.start, bytes.end - 1));
+            if let Some(bytes) = bytes {
+                request = request.header("range", format!("bytes={}-{}", bytes.start, bytes.end - 1));
+            }
             let response = request.call().map_err(|cause| Failure::Passing(cause.to_string()))?;
+            if let Some((token, _)) = token.filter(|_| response.status() == 401) {
+                token.give_up();
+                continue;
+            }
             if let Some(seconds) = wait_asked(&response).map(|seconds| seconds.min(LONGEST_WAIT)) {
                 let was =
                     std::mem::replace(&mut *lock(&self.not_before), Instant::now() + Duration::from_secs(seconds));
@@ -100,20 +118,45 @@ impl Repo {
         }
     }
 
-    /// The size and the hash are on the redirect, so only a request that isn't `shortcut` learns them for sure.
-    pub(super) fn request(
-        &self,
-        file: &str,
-        bytes: Range<u64>,
-        shortcut: bool,
-        timeout: Duration,
-    ) -> Result<Answer, Failure> {
-        let signed = lock(&self.signed).get(file).cloned().filter(|_| shortcut);
-        let mut url = signed.clone().unwrap_or_else(|| self.url(file));
+    /// From where the file was last found, as long as that works.
+    pub(super) fn request(&self, file: &str, bytes: &Range<u64>) -> Result<Answer, Failure> {
+        let place = lock(&self.signed).entry(file.into()).or_default().clone();
+        let known = lock(&place).clone();
+        if let Some(url) = &known {
+            match self.follow_all(file, url.clone(), bytes, Start::Signed) {
+                Err(Failure::NoSuchFile | Failure::Lasting(_)) => {}
+                Err(Failure::Passing(problem)) => {
+                    lock(&place).take_if(|current| current == url);
+                    return Err(Failure::Passing(problem));
+                }
+                answer => return answer,
+            }
+        }
+        // One thread resolves for all that want the file.
+        let mut current = lock(&place);
+        if current.is_some() && *current != known {
+            drop(current);
+            return self.request(file, bytes);
+        }
+        let answer = self.follow_all(file, self.url(file), bytes, Start::ResolveToKeep);
+        *current = answer.as_ref().ok().map(|answer| answer.url.clone());
+        answer
+    }
+
+    /// The first byte, with the size and the hash, which are on the redirect.
+    pub(super) fn peek(&self, file: &str) -> Result<Answer, Failure> {
+        self.follow_all(file, self.url(file), &(0..1), Start::Resolve)
+    }
+
+    fn follow_all(&self, file: &str, mut url: String, bytes: &Range<u64>, start: Start) -> Result<Answer, Failure> {
+        let resolves = start != Start::Signed;
         let (mut size, mut sha256, mut commit) = (None, None, None);
-        for hop in 0..MOST_REDIRECTS {
-            let response = self.get(&url, &bytes, timeout).inspect_err(|_| drop(lock(&self.signed).remove(file)))?;
-            let is_direct = hop == 0 && signed.is_none();
+        let mut keeps_url = start == Start::ResolveToKeep;
+        let mut is_direct = resolves;
+        for _ in 0..MOST_REDIRECTS {
+            // A URL that is signed in answer to a range may be good for that range alone.
+            let may_redirect = keeps_url && origin(&url) == origin(&self.endpoint) && url.contains("/resolve/");
+            let response = self.get(&url, Some(bytes).filter(|_| !may_redirect))?;
             size = size.or(header(&response, "x-linked-size").and_then(|size| size.parse().ok()));
             commit = commit.or(hex_header(&response, "x-repo-commit", 40));
             sha256 = sha256.or(hex_header(&response, "x-linked-etag", 64));
@@ -125,6 +168,12 @@ impl Repo {
             let (start, total) = match (response.status().as_u16(), header(&response, "location")) {
                 (300..400, Some(location)) => {
                     url = follow(&url, location);
+                    is_direct = false;
+                    keep_connection(response.into_body().into_reader());
+                    continue;
+                }
+                (200, _) if may_redirect && bytes.start > 0 => {
+                    keeps_url = false;
                     continue;
                 }
                 (200, _) => (0, response.body().content_length()),
@@ -137,17 +186,15 @@ impl Repo {
                         .ok_or_else(|| Failure::Passing("the hub sent another range than was asked for".into()))?;
                     (start, range.and_then(|(_, total)| total.parse().ok()))
                 }
-                (400..500, _) if signed.is_some() => {
-                    lock(&self.signed).remove(file);
-                    return self.request(file, bytes, false, timeout);
-                }
+                (400..500, _) if !resolves => return Err(lasting("its signature has expired")),
                 (404, _) if header(&response, "x-error-code").is_none_or(|code| code == "EntryNotFound") => {
                     return Err(Failure::NoSuchFile);
                 }
                 (401 | 403 | 404, _) if is_direct => {
                     let code = header(&response, "x-error-code").unwrap_or("refused");
+                    let source = self.token.as_ref().map_or("HF_TOKEN", |token| &token.source);
                     return Err(lasting(&format!(
-                        "{}: check the name, and for a gated or private model, HF_TOKEN",
+                        "{}: check the name, and for a gated or private model, the token in {source}",
                         code.escape_debug()
                     )));
                 }
@@ -158,14 +205,12 @@ impl Repo {
             };
             // A mirror that serves a file itself gives the hash as its tag. A store behind a redirect tags as it likes.
             sha256 = sha256.or(hex_header(&response, "etag", 64).filter(|_| is_direct));
-            if hop > 0 {
-                lock(&self.signed).insert(file.into(), url);
-            }
             return Ok(Answer {
                 size: size.or(total),
                 sha256,
                 commit,
                 start,
+                url,
                 body: response.into_body().into_reader(),
             });
         }

@@ -215,9 +215,10 @@ impl<'a> Placement<'a> {
         let _lock = records::lock(&store.drives[store.claim_own()?].path)?;
         let writable: Vec<_> = (0..store.shown()).filter(|drive| self.writable >> drive & 1 == 1).collect();
         for drive in writable.iter().map(|&drive| &store.drives[drive]) {
-            [&drive.experts, &drive.tensors].into_iter().for_each(|folder| files::remove_unfinished(folder));
-            checksums::claim(&drive.path, &store.config)?;
+            checksums::claim_drive(&drive.path, &store.config)?;
         }
+        store.remove_unfinished();
+        catalog.save_fingerprints();
         self.tie_to_the_trunk(&writable, &accesses)?;
         store.remember(0..store.shown())?;
 

@@ -6,6 +6,8 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use crate::fingerprints::Stamp;
+
 /// A direct read's offset, length and address are multiples of this.
 pub const PAGE: usize = 4096;
 
@@ -34,8 +36,8 @@ impl Access {
         !self.is_buffered.load(Relaxed)
     }
 
-    /// Fills at least `needed` bytes of whole pages, or as many as the file has, and says how many. If the file's
-    /// length is given, one of another length is an error.
+    /// Fills at least `needed` bytes of whole pages, or as many as the file has, and says how many, with the
+    /// file's stamp afterwards. If its length is given, one of another length is an error.
     pub fn read(
         &self,
         path: &Path,
@@ -43,13 +45,8 @@ impl Access {
         offset: u64,
         pages: &mut [u8],
         needed: usize,
-    ) -> io::Result<usize> {
+    ) -> io::Result<(usize, Stamp)> {
         let mut fill = |file: File| {
-            if let Some((expected, actual)) =
-                len.zip(Some(file.metadata()?.len())).filter(|(expected, actual)| expected != actual)
-            {
-                return Err(io::Error::other(format!("the file has {actual} bytes, not {expected}")));
-            }
             let mut filled = 0;
             while filled < needed {
                 // A short read may end inside a page, where a direct one can't resume.
@@ -61,7 +58,11 @@ impl Access {
                     Err(cause) => return Err(cause),
                 }
             }
-            Ok(filled)
+            let about = file.metadata()?;
+            match len.filter(|&expected| expected != about.len()) {
+                Some(expected) => Err(io::Error::other(format!("the file has {} bytes, not {expected}", about.len()))),
+                None => Ok((filled, about.into())),
+            }
         };
         if self.is_direct() {
             match open_direct(path).and_then(&mut fill) {
@@ -86,12 +87,12 @@ mod tests {
     #[test]
     fn a_refusal_of_direct_reads_at_opening_or_at_the_first_read_falls_back() {
         let (refused_at_opening, mut page) = (Access::default(), [0; PAGE]);
-        assert!(refused_at_opening.read(Path::new("/proc/version"), None, 0, &mut page, 5).unwrap() >= 5);
+        assert!(refused_at_opening.read(Path::new("/proc/version"), None, 0, &mut page, 5).unwrap().0 >= 5);
         assert!(page.starts_with(b"Linux") && !refused_at_opening.is_direct());
 
         // A file system that reads directly refuses this offset and this address.
         let program = std::env::current_exe().unwrap();
-        assert!(Access::default().read(&program, None, 1, &mut page[1..], 3).unwrap() >= 3);
+        assert!(Access::default().read(&program, None, 1, &mut page[1..], 3).unwrap().0 >= 3);
         assert_eq!(&page[1..4], b"ELF");
     }
 }

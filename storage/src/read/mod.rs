@@ -13,6 +13,7 @@ mod transfer;
 
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
@@ -26,7 +27,8 @@ use pending::ReadRequest;
 pub(crate) use pending::{Arrival, CancelToken};
 use queue::{ReadQueue, Work};
 pub(crate) use schedule::Rank;
-pub(crate) use slab::{Slabs, release_heap, slab_len};
+pub use slab::release_heap;
+pub(crate) use slab::{Slabs, slab_len};
 use transfer::Transfer;
 pub(crate) use transfer::{fault, is_zero, nan_scale};
 
@@ -59,6 +61,14 @@ pub struct DriveTraffic {
 pub struct DriveGauge(pub(crate) Weak<Readers>);
 
 impl DriveGauge {
+    /// The most files that the readers and the downloaders have open at once.
+    pub fn most_open_files(&self) -> usize {
+        self.0.upgrade().map_or(0, |readers| {
+            let catalog = readers.catalog();
+            catalog.store.shown() * THREADS_A_DRIVE + catalog.hub.as_ref().map_or(0, |_| crate::hub::MOST_OPEN_FILES)
+        })
+    }
+
     pub fn read(&self) -> Vec<DriveTraffic> {
         self.0.upgrade().map(|readers| readers.traffic().drives).unwrap_or_default()
     }
@@ -182,7 +192,11 @@ impl Shared {
                     state.queue.give_up_drive(drive);
                 }
             }
+            let is_pardon_due = state.queue.is_pardon_due();
             self.call_readers(state);
+            if is_pardon_due {
+                self.catalog.pieces.iter().for_each(|piece| piece.failed.store(0, Relaxed));
+            }
         }
     }
 }

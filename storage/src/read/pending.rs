@@ -42,6 +42,8 @@ pub struct PendingRead {
     pub request: ReadRequest,
     /// Those still to be tried.
     pub copies: Copies,
+    /// Those that have failed before, for when the others fail too.
+    last_resort: Copies,
     /// Copies that were all zeros, which a tensor of the trunk may be. They are at fault if another copy isn't.
     doubted: Copies,
     /// Whether one copy must give it all, so that a fault can be blamed on it.
@@ -75,6 +77,7 @@ impl PendingRead {
             is_allocating: false,
             request,
             copies,
+            last_resort: all & !copies,
             doubted: 0,
             is_unsplit: false,
             len,
@@ -136,6 +139,9 @@ impl PendingRead {
     pub fn restart(&mut self, without: Copies) {
         (self.copies, self.buffer, self.taken, self.arrived) = (self.copies & !without, None, 0, 0);
         self.samples.clear();
+        if self.copies == 0 {
+            self.copies = std::mem::take(&mut self.last_resort);
+        }
     }
 
     pub fn arrive(&mut self, catalog: &Catalog, bytes: usize, sample: Sample) -> Verdict {
@@ -173,7 +179,9 @@ impl PendingRead {
 
 impl Catalog {
     pub(crate) fn pass_over(&self, part: Part, copy: Copies, error: &StorageError) {
-        if self.pieces[part.piece].failed.fetch_or(copy, Relaxed) & copy == 0 {
+        let piece = &self.pieces[part.piece];
+        piece.failed.fetch_or(copy, Relaxed);
+        if piece.reported.fetch_or(copy, Relaxed) & copy == 0 {
             tracing::warn!("{error}. Using another copy");
         }
     }

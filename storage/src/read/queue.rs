@@ -1,6 +1,7 @@
 //! All the reads that are waiting or under way, and the state of the drives.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,8 +13,13 @@ use super::transfer::{ReadBuffer, Sample, Transfer};
 use crate::catalog::{Copies, Part, any_copy, drive_of, each_copy};
 use crate::{Catalog, Result, StorageError};
 
-/// How long past ten times its due a read may take, if there is another copy to go to and if there is none.
-const PATIENCE: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(20)];
+/// How long past ten times its due a read may take, if there is another copy to go to and if there is none. A disk may
+/// take half a minute to spin up, and a controller as long to be reset.
+const PATIENCE: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(60)];
+/// The watch looks in several times a second, so a longer gap means that the process was stopped or asleep.
+const LONGEST_GAP: Duration = Duration::from_millis(500);
+/// Copies that have failed get another chance after the first of these times, which doubles up to the second.
+const PARDON_AFTER: [Duration; 2] = [Duration::from_secs(5), Duration::from_secs(320)];
 
 /// Each choice of a read goes through all that are pending, so any more wait in the backlog.
 const MOST_PENDING: usize = 48;
@@ -43,7 +49,11 @@ pub struct ReadQueue {
     pub drive_stats: Vec<DriveStats>,
     /// With any read under way.
     pub busy: Duration,
+    /// The time that the process has run, and the real time then.
     updated: Instant,
+    observed: Instant,
+    pardon: Option<Instant>,
+    pardon_after: Duration,
     next_id: u64,
 }
 
@@ -59,19 +69,32 @@ impl ReadQueue {
             drive_stats,
             busy: Duration::ZERO,
             updated: now,
+            observed: now,
+            pardon: None,
+            pardon_after: PARDON_AFTER[0],
             next_id: 0,
         }
     }
 
     /// Comes before any other call.
     pub fn advance(&mut self) {
-        let now = Instant::now();
+        let before = std::mem::replace(&mut self.observed, Instant::now());
+        let now = self.updated + (self.observed - before).min(LONGEST_GAP);
         self.busy +=
             if self.reading.iter().all(|reading| reading.has_landed) { Duration::ZERO } else { now - self.updated };
         self.updated = now;
         self.drive_stats.iter_mut().for_each(|stats| stats.advance(now));
         self.pending.retain(|read| read.request.is_wanted());
         self.admit();
+    }
+
+    /// Whether the copies that have failed are due another chance, as their drive may be back.
+    pub fn is_pardon_due(&mut self) -> bool {
+        let is_due = self.pardon.take_if(|due| *due <= self.updated).is_some();
+        if is_due {
+            self.pardon_after = PARDON_AFTER[1].min(2 * self.pardon_after);
+        }
+        is_due
     }
 
     pub fn add(&mut self, request: ReadRequest) {
@@ -201,12 +224,16 @@ impl ReadQueue {
         self.pending[read].restart(copy);
         match self.pending[read].copies {
             0 => self.deliver(read, Err(error)),
-            _ => self.catalog.pass_over(self.pending[read].request.part, copy, &error),
+            _ => {
+                self.catalog.pass_over(self.pending[read].request.part, copy, &error);
+                self.pardon.get_or_insert(self.updated + self.pardon_after);
+            }
         }
     }
 
     fn stalled(&self, part: Part, copy: Copies) -> StorageError {
-        self.catalog.complain(part, copy, 0, "can't be read: the drive has stalled")
+        let cause = io::Error::new(io::ErrorKind::TimedOut, "the drive has stalled; check it and its cable");
+        self.catalog.unreadable(part, copy, 0, cause)
     }
 
     /// Gives up a read that has taken too long, if there is one, and returns its drive.

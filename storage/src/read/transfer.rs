@@ -12,6 +12,8 @@ use crate::{Catalog, Result, StorageError, checksums};
 
 /// In the Microscaling standard this scale is NaN; no checkpoint should hold it.
 const NAN_SCALE: u8 = 255;
+/// Of a file that is touched again and again.
+const MOST_REREADS: usize = 3;
 const BOUNCE_BYTES: usize = 4 << 20;
 
 /// A run's memory. Every read holds it, so one that returns late writes to nothing that is in use.
@@ -72,19 +74,25 @@ impl Transfer {
     /// The ends of its bytes must be the run's or [cuts](ReadBuffer::cut), and no other transfer may have any of them.
     pub unsafe fn read(&self, catalog: &Catalog, access: &Access) -> Result<&[u8]> {
         let (path, offset, file_len) = catalog.locate(self.part, self.copy);
-        let complain =
-            |at: usize, problem: &dyn std::fmt::Display| catalog.complain(self.part, self.copy, at as u64, problem);
         // Returns where in the pages the bytes are.
         let read = |bytes: Range<usize>, pages: &mut [u8]| {
             let lead = (offset as usize + bytes.start) % PAGE;
-            let (start, needed) = (offset + bytes.start as u64 - lead as u64, lead + bytes.len());
-            match access.read(&path, file_len, start, &mut pages[..needed.next_multiple_of(PAGE)], needed) {
-                Ok(filled) if filled >= needed => Ok(lead..needed),
-                Ok(filled) => {
-                    Err(complain(bytes.start + filled.saturating_sub(lead), &"is cut off: the file is truncated"))
+            let start = offset + bytes.start as u64 - lead as u64;
+            let needed = lead + bytes.len();
+            for _ in 0..MOST_REREADS {
+                let (filled, stamp) = access
+                    .read(&path, file_len, start, &mut pages[..needed.next_multiple_of(PAGE)], needed)
+                    .inspect_err(|_| catalog.notice_new_shards())
+                    .map_err(|cause| catalog.unreadable(self.part, self.copy, bytes.start as u64, cause))?;
+                if filled < needed {
+                    let end = (bytes.start + filled.saturating_sub(lead)) as u64;
+                    return Err(catalog.complain(self.part, self.copy, end, "is cut off: the file is truncated"));
                 }
-                Err(cause) => Err(complain(bytes.start, &format_args!("can't be read: {cause}"))),
+                if catalog.is_unchanged(self.part, self.copy, stamp)? {
+                    return Ok(lead..needed);
+                }
             }
+            Err(catalog.changed(self.part, self.copy))
         };
         let (start, end) = (self.buffer.bytes.start + self.bytes.start, self.buffer.bytes.start + self.bytes.end);
         // SAFETY: cuts lie between pages, so by the caller's duty these pages are this transfer's alone.
@@ -163,7 +171,10 @@ pub fn fault(catalog: &Catalog, part: Part, copy: Copies, sum: u32, is_zero: boo
     let problem = match piece.sums.get().map(|sums| sums[part.run]) {
         Some(recorded) if recorded == sum => return None,
         _ if is_zero && piece.is_expert() => "is all zeros".into(),
-        Some(_) => format!("doesn't match the checksum in a drive's {}", checksums::path("".as_ref()).display()),
+        Some(_) => format!(
+            "doesn't match the checksum in a drive's {} (`deltafin setup` mends both in an install)",
+            checksums::path("".as_ref()).display()
+        ),
         None => return None,
     };
     Some(catalog.complain(part, copy, 0, problem))

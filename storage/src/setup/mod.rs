@@ -15,7 +15,8 @@ use crate::checkpoint::{INDEX, ONLY_SHARD, saved_header, shards_in_index};
 use crate::header::MAX_HEADER_BYTES;
 use crate::inspect::Summer;
 use crate::records::{self, Install, Published, Record, Remembered};
-use crate::{Catalog, Config, Progress, Repo, Result, StorageError, Store, checksums, files, hub};
+use crate::store::is_mounted;
+use crate::{Catalog, Config, Progress, Repo, Result, StorageError, Store, checksums, files, hub, macos};
 pub use warming::Warming;
 
 const CONFIG: &str = "config.json";
@@ -43,6 +44,8 @@ pub struct Setup {
     install: Install,
     /// Whether an install that had ended is gone over, to mend what has been damaged since.
     pub is_repair: bool,
+    /// Whether the record of checksums was damaged, so that all that is there must be read again.
+    has_lost_sums: bool,
     small: Vec<(String, Published, Option<Vec<u8>>)>,
     /// Each with the folder that it goes to.
     shards: Vec<(String, Published, usize)>,
@@ -102,19 +105,34 @@ impl Setup {
         };
         let is_repair = before.complete && before.streams == install.streams;
 
+        let remembered = Remembered::load(folder)?.unwrap_or_default().drives;
+        let (remembered, absent): (Vec<_>, Vec<_>) = remembered.into_iter().partition(|drive| is_mounted(drive));
         let mut folders = vec![folder.to_owned()];
-        for drive in Remembered::load(folder)?
-            .unwrap_or_default()
-            .drives
-            .into_iter()
-            .filter(|drive| drive.is_dir())
-            .chain(drives.to_vec())
-        {
+        for drive in remembered.into_iter().chain(drives.to_vec()) {
             let resolve = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
             folders.extend(Some(drive).filter(|drive| folders.iter().all(|known| resolve(known) != resolve(drive))));
         }
-        let mut setup =
-            Self { repo, config, folders, install, is_repair, small: Vec::new(), shards: Vec::new(), _lock: None };
+        let is_lost = |name: &String| folders.iter().all(|folder| !folder.join(name).exists());
+        let lacks_files = before.streams || install.files.keys().any(is_lost) || !before.complete;
+        if let Some(drive) = absent.first().filter(|_| lacks_files) {
+            let problem = format!(
+                "holds part of this model, and is missing or empty; connect or mount it. To fetch that part again \
+                 instead, take the drive out of {}",
+                records::path(folder, Remembered::NAME).display()
+            );
+            return Err(StorageError::file(drive, problem).into());
+        }
+        let mut setup = Self {
+            repo,
+            config,
+            folders,
+            install,
+            is_repair,
+            has_lost_sums: false,
+            small: Vec::new(),
+            shards: Vec::new(),
+            _lock: None,
+        };
         setup.list_files()?;
         Ok(setup)
     }
@@ -144,6 +162,10 @@ impl Setup {
         Ok(())
     }
 
+    fn rereads(&self) -> bool {
+        self.is_repair || self.has_lost_sums
+    }
+
     pub fn streams(&self) -> bool {
         self.install.streams
     }
@@ -151,16 +173,17 @@ impl Setup {
     /// Writes all but the weights, and gives the store that they will be in.
     pub fn prepare(&mut self) -> Result<Store> {
         let (home, repo) = (&self.folders[0], &self.repo);
+        macos::leave_unindexed(home, true);
         self._lock = Some(records::lock(home)?);
         // An install that works goes on working while it is mended or filled.
         if !Install::load(home)?.is_some_and(|before| before.complete) {
             self.install.save(home)?;
         }
-        self.folders.iter().try_for_each(|folder| checksums::claim(folder, &self.config))?;
-        self.folders
-            .iter()
-            .flat_map(|folder| [folder.clone(), folder.join("tensors")])
-            .for_each(|folder| files::remove_unfinished(&folder));
+        for folder in &self.folders {
+            self.has_lost_sums |= checksums::mend(folder, &self.config)?;
+        }
+        checksums::claim(home, &self.config)?;
+        self.folders[1..].iter().try_for_each(|folder| checksums::claim_drive(folder, &self.config))?;
         for (name, file, content) in &mut self.small {
             let content = content.take().map_or_else(|| small_file(repo, name, file), Ok)?;
             files::write(&home.join(&*name), &[&content])?;
@@ -180,6 +203,7 @@ impl Setup {
         };
         files::in_parallel(&self.shards, SURVEYORS, save_header)?;
         let store = Store::with_install(home, &self.folders[1..], None, Some(self.install.clone()))?;
+        store.remove_unfinished();
         store.remember(0..store.drives.len()).map(|()| store)
     }
 
@@ -203,7 +227,7 @@ impl Setup {
                 folder: &self.folders[*folder],
                 is_ours: *folder == 0 || self.install.files.contains_key(name),
             };
-            if self.install.files.get(name) == Some(file) && !self.is_repair && target.present() == file.size {
+            if self.install.files.get(name) == Some(file) && !self.rereads() && target.present() == file.size {
                 progress(file.size);
                 return Ok(());
             }
@@ -235,16 +259,26 @@ impl Setup {
         accesses: &[crate::read::Access],
         progress: Progress,
     ) -> Result<()> {
-        let (about, mut is_there) = (&catalog.pieces[piece], false);
+        let about = &catalog.pieces[piece];
+        let mut is_there = false;
         for copy in each_copy(catalog.whole_copies(piece)).filter(|&copy| copy == loose_copy(drive_of(copy))) {
-            match self.is_repair.then(|| catalog.read_copy(piece, copy, &accesses[drive_of(copy)], &mut |_| Ok(()))) {
-                Some(Err(error)) if catalog.store.drives[drive_of(copy)].is_ours => {
+            let drive = &catalog.store.drives[drive_of(copy)];
+            match self.rereads().then(|| catalog.read_copy(piece, copy, &accesses[drive_of(copy)], &mut |_| Ok(()))) {
+                Some(Err(error)) if drive.is_ours => {
                     tracing::warn!("{error}. Removing it");
                     let path = catalog.loose_path(piece, drive_of(copy));
                     std::fs::remove_file(&path).map_err(StorageError::unwritable(&path))?;
                 }
+                Some(Ok(sums)) if self.install.streams && about.sums.get().is_none() => {
+                    checksums::append(&self.folders[0], [(&*about.name, &*sums)])?;
+                    is_there = true;
+                }
                 checked => is_there |= checked.is_none_or(|checked| checked.is_ok()),
             }
+        }
+        // It may be the checksum that was damaged, and it would then refuse what is fetched in its place too.
+        if self.install.streams && !is_there && about.sums.get().is_some() {
+            self.folders.iter().try_for_each(|folder| checksums::append(folder, [(&*about.name, &[][..])]))?;
         }
         if !self.install.streams || !matches!(about.kind, Kind::Tensor | Kind::Table { .. }) {
             return Ok(());
@@ -259,7 +293,7 @@ impl Setup {
             let written = files::write_with(path, |file| {
                 self.repo.read_patiently(&shard.name, shard.len, span.offset..span.end(), &mut |bytes| {
                     progress(bytes.len() as u64);
-                    summer.feed(bytes, Some(loose_copy(0)))?;
+                    summer.feed(bytes, None)?;
                     file.write_all(bytes).map_err(StorageError::unwritable(path))
                 })
             });

@@ -11,7 +11,7 @@ use crate::catalog::Span;
 use crate::inspect::{Summer, scan};
 use crate::read::Access;
 use crate::records::Published;
-use crate::{Catalog, Progress, Repo, Result, StorageError, checksums};
+use crate::{Catalog, Progress, Repo, Result, StorageError, checksums, leave_out_of_backups};
 
 fn partial(folder: &Path, name: &str) -> PathBuf {
     folder.join(format!("{name}.partial"))
@@ -55,6 +55,10 @@ impl<'a> Reckoning<'a> {
         }
     }
 
+    fn sha256(&self) -> String {
+        hex::encode(self.hash.clone().finalize())
+    }
+
     fn feed(&mut self, bytes: &[u8]) -> Result<()> {
         let (start, end) = (self.at, self.at + bytes.len() as u64);
         self.hash.update(bytes);
@@ -86,12 +90,13 @@ impl Target<'_> {
     /// The checksums are recorded in `home`.
     pub fn fetch(&self, home: &Path, progress: Progress) -> Result<()> {
         let (path, partial) = (self.folder.join(self.name), partial(self.folder, self.name));
+        let mut earlier = None;
         if path.exists() {
             let mut reckoning = Reckoning::new(self.catalog, self.name);
             let read = scan(&Access::default(), &path, Some(self.file.size), 0..self.file.size, &mut |bytes| {
                 reckoning.feed(bytes)
             });
-            if read.is_ok() && self.is_sound(&reckoning) {
+            if read.is_ok() && self.is_sound(&reckoning, None) {
                 progress(self.file.size);
                 return self.record(home, &reckoning);
             }
@@ -102,14 +107,16 @@ impl Target<'_> {
                 ));
             }
             tracing::warn!("{} is damaged; fetching it again", path.display());
+            earlier = Some(reckoning.sha256());
         }
         // What a kill left may be damaged, and so may one transfer. A second failure from the start is the hub's.
         for is_last in [false, true] {
             let reckoning = self.download(&partial, if is_last { &|_| {} } else { progress })?;
-            if self.is_sound(&reckoning) {
+            if self.is_sound(&reckoning, earlier.as_deref()) {
                 self.record(home, &reckoning)?;
                 return fs::rename(&partial, &path).map_err(StorageError::unwritable(&path));
             }
+            earlier = Some(reckoning.sha256());
             fs::remove_file(&partial).map_err(StorageError::unwritable(&partial))?;
         }
         Err(self
@@ -121,6 +128,7 @@ impl Target<'_> {
         let (failed, size) = (StorageError::unwritable(partial), self.file.size);
         let mut reckoning = Reckoning::new(self.catalog, self.name);
         let mut file = File::options().create(true).append(true).open(partial).map_err(&failed)?;
+        leave_out_of_backups(partial);
         let have = len(partial).min(size);
         file.set_len(have).map_err(&failed)?;
         let mut follow = |bytes: &[u8]| reckoning.feed(bytes).map(|()| progress(bytes.len() as u64));
@@ -131,19 +139,21 @@ impl Target<'_> {
         file.sync_data().map_err(&failed).map(|()| reckoning)
     }
 
-    fn is_sound(&self, reckoning: &Reckoning) -> bool {
+    /// The hub's hash outweighs our checksums, which may be what is damaged. Without one, so does an `earlier` copy that
+    /// is the same.
+    fn is_sound(&self, reckoning: &Reckoning, earlier: Option<&str>) -> bool {
         let agrees = |(&piece, summer): (&usize, &Summer)| {
             self.catalog.pieces[piece].sums.get().is_none_or(|sums| **sums == summer.sums)
         };
-        self.file.sha256.as_ref().is_none_or(|expected| *expected == hex::encode(reckoning.hash.clone().finalize()))
-            && reckoning.summers.iter().all(agrees)
+        match &self.file.sha256 {
+            Some(expected) => *expected == reckoning.sha256(),
+            None => reckoning.summers.iter().all(agrees) || earlier == Some(&reckoning.sha256()),
+        }
     }
 
     fn record(&self, home: &Path, reckoning: &Reckoning) -> Result<()> {
         let pieces = reckoning.summers.iter().map(|(&piece, summer)| (&self.catalog.pieces[piece], &summer.sums[..]));
-        checksums::append(
-            home,
-            pieces.filter(|(piece, _)| piece.sums.get().is_none()).map(|(piece, sums)| (&*piece.name, sums)),
-        )
+        let unrecorded = pieces.filter(|(piece, sums)| piece.sums.get().is_none_or(|recorded| **recorded != **sums));
+        checksums::append(home, unrecorded.map(|(piece, sums)| (&*piece.name, sums)))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use crate::hub::Waiting;
 use crate::{Catalog, Progress, Result, Usage, files};
 
 pub struct Warming<'a> {
@@ -33,7 +34,7 @@ impl<'a> Warming<'a> {
     pub fn run(&self, workers: usize, progress: Progress) -> Result<()> {
         let catalog = self.catalog;
         let fetch = |&piece: &usize| {
-            catalog.keep_runs(piece, catalog.drive_for(piece)?, &catalog.fetch_expert(piece)?)?;
+            catalog.keep_runs(piece, catalog.drive_for(piece)?, &catalog.fetch_expert(piece, Waiting::Here)?)?;
             progress(catalog.pieces[piece].len());
             Ok(())
         };

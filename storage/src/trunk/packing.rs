@@ -36,7 +36,10 @@ fn sample(catalog: &Catalog, access: &Access, member: &Member) -> Option<Matrix>
         let start = offset + (first_row * row_bytes) as u64;
         let lead = start as usize % PAGE;
         let needed = lead + rows * row_bytes;
-        access.read(&path, None, start - lead as u64, slab.all(), needed).ok().filter(|&filled| filled >= needed)?;
+        access
+            .read(&path, None, start - lead as u64, slab.all(), needed)
+            .ok()
+            .filter(|&(filled, _)| filled >= needed)?;
         values.extend_from_slice(&slab.all()[lead..needed]);
     }
     Some(Matrix::new(Format::Bf16, PLACES * rows, member.stored.cols, values.into(), Bytes::new()))

@@ -10,6 +10,10 @@ use serde_json::{Value, json};
 use crate::{ChatError, TextError, Tokenizer};
 
 const MAX_SCHEMA_BYTES: usize = 1 << 20;
+/// The compiler recurses once for each linked type and each property. OpenAI allows 5,000 properties.
+const MAX_SCHEMA_OBJECTS: usize = 6_000;
+/// Several times what that many need. What isn't touched takes no memory.
+const STACK_BYTES: usize = 512 << 20;
 /// Enough for any indentation, and an end to a model that would rather write blanks than what the schema allows.
 const WHITESPACE: &str = r"[\x20\x09]{0,2}(\x0D?\x0A[\x20\x09]{0,48})?";
 
@@ -51,12 +55,29 @@ impl Compiler {
             .as_object_mut()
             .ok_or_else(|| refuse(&"it is not an object"))?
             .insert("x-guidance".into(), json!({"whitespace_pattern": WHITESPACE}));
-        let mut matcher = Matcher::new(self.0.create_parser(TopLevelGrammar::from_json_schema(schema)));
-        matcher.compute_mask().map_err(|error| refuse(&error))?;
-        match matcher.grammar_warnings().first() {
-            Some(warning) => Err(refuse(warning)),
-            None => Ok(JsonMatcher(matcher)),
+        if objects_in(&schema) > MAX_SCHEMA_OBJECTS {
+            return Err(refuse(&format_args!("it holds more than {MAX_SCHEMA_OBJECTS} JSON objects")));
         }
+        let compile = || {
+            let mut matcher = Matcher::new(self.0.create_parser(TopLevelGrammar::from_json_schema(schema)));
+            matcher.compute_mask().map_err(|error| refuse(&error))?;
+            match matcher.grammar_warnings().first() {
+                Some(warning) => Err(refuse(warning)),
+                None => Ok(JsonMatcher(matcher)),
+            }
+        };
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, compile);
+            thread.map_err(|error| refuse(&error))?.join().unwrap_or_else(|_| Err(refuse(&"its compiler failed")))
+        })
+    }
+}
+
+fn objects_in(value: &Value) -> usize {
+    match value {
+        Value::Object(members) => 1 + members.values().map(objects_in).sum::<usize>(),
+        Value::Array(items) => items.iter().map(objects_in).sum(),
+        _ => 0,
     }
 }
 

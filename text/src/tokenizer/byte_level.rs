@@ -10,6 +10,10 @@ use crate::{TextError, files};
 
 /// Far above any real vocabulary; keeps a damaged id from sizing the table.
 const ID_LIMIT: u32 = 1 << 22;
+const PIECE_BYTES: usize = 16 << 10;
+/// On each side of a cut.
+const WINDOW_BYTES: usize = 256;
+const MOST_TRIES: usize = 1000;
 
 pub fn load(path: &Path, normalizer: Normalizer) -> Result<(Encoder, Vec<Token>), TextError> {
     let refuse = |cause: String| TextError::file(path, cause);
@@ -27,6 +31,45 @@ pub fn load(path: &Path, normalizer: Normalizer) -> Result<(Encoder, Vec<Token>)
     bpe.set_encode_special_tokens(true);
     let tokens = token_table(&bpe).map_err(refuse)?;
     Ok((Encoder::ByteLevel(Box::new(bpe)), tokens))
+}
+
+/// The library takes some 200 bytes of memory for each of its input's, so a long text goes in pieces.
+pub fn encode_onto(bpe: &tokenizers::Tokenizer, mut text: &str, ids: &mut Vec<u32>) -> Result<(), TextError> {
+    while !text.is_empty() {
+        let piece;
+        (piece, text) = text.split_at(piece_len(bpe, text));
+        ids.extend(encode(bpe, piece)?);
+    }
+    Ok(())
+}
+
+fn encode(bpe: &tokenizers::Tokenizer, text: &str) -> Result<Vec<u32>, TextError> {
+    let encoding = bpe.encode_fast(text, false).map_err(|error| TextError::Encode(error.to_string()))?;
+    Ok(encoding.get_ids().into())
+}
+
+/// A piece ends where the usual pre-tokenizers cut anyway, and only if the text around it shows that this one does.
+fn piece_len(bpe: &tokenizers::Tokenizer, text: &str) -> usize {
+    let start = text.ceil_char_boundary(PIECE_BYTES);
+    let rest = &text[start..];
+    let ends_a_word = |(before, next): (char, char)| {
+        let is_a_mark = next.is_ascii_punctuation() && next != '\'' || "，。".contains(next);
+        !before.is_whitespace() && next.is_whitespace() && !matches!(next, '\r' | '\n')
+            || before == '\n' && !next.is_whitespace()
+            || before.is_alphanumeric() && is_a_mark
+    };
+    let pairs = rest.chars().zip(rest.char_indices().skip(1));
+    let mut cuts = pairs
+        .filter(|&(before, (_, next))| ends_a_word((before, next)))
+        .map(|(_, (at, _))| start + at)
+        .take(MOST_TRIES);
+    let changes_nothing = |&cut: &usize| {
+        let from = text.floor_char_boundary(cut - WINDOW_BYTES);
+        let to = text.ceil_char_boundary(cut + WINDOW_BYTES);
+        let [whole, before, after] = [from..to, from..cut, cut..to].map(|part| encode(bpe, &text[part]).ok());
+        whole.is_some() && whole == before.zip(after).map(|(before, after)| [before, after].concat())
+    };
+    cuts.find(changes_nothing).unwrap_or(text.len())
 }
 
 fn check_kind(description: &Value) -> Result<(), String> {

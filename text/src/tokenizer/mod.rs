@@ -203,10 +203,7 @@ impl Encoder {
             Self::Ranks(bpe) => {
                 ids.extend(bpe.encode(text, &HashSet::new()).map_err(|error| TextError::Encode(error.message))?.0);
             }
-            Self::ByteLevel(bpe) => {
-                let encoding = bpe.encode_fast(text, false).map_err(|error| TextError::Encode(error.to_string()))?;
-                ids.extend(encoding.get_ids());
-            }
+            Self::ByteLevel(bpe) => byte_level::encode_onto(bpe, text, ids)?,
         }
         Ok(())
     }

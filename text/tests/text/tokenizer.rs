@@ -65,3 +65,18 @@ fn a_limit_cuts_the_work_short_and_changes_no_text_below_it() {
     assert!(up_to(all.len() + 500) == all && text.len() / 2 > all.len() + 500);
     assert!((100..all.len() / 20).contains(&up_to(100).len()));
 }
+
+#[test]
+fn a_long_text_that_is_encoded_in_pieces_has_the_ids_of_the_whole() {
+    let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../mini/qwen-mini");
+    let ours = deltafin_text::Tokenizer::open(&folder).unwrap();
+    let whole = tokenizers::Tokenizer::from_file(folder.join("tokenizer.json")).unwrap();
+    let words =
+        ["def", " ", "  ", "\n", "\r\n", "\t", "it's", "12345", "é", "e\u{301}", "漢字", "，", "_", "!\n", "self."];
+    let mut random = fastrand::Rng::with_seed(2);
+    for _ in 0..8 {
+        let text = String::from_iter((0..40_000).map(|_| random.choice(words).unwrap()));
+        let ids = ours.encode(&text, deltafin_text::Specials::AsText).unwrap();
+        assert!(ids == whole.encode_fast(text, false).unwrap().get_ids());
+    }
+}

@@ -84,3 +84,22 @@ pub fn used(whole: &Value, name: &str) -> usize {
 pub fn source_file(lines: usize) -> String {
     (0..lines).map(|line| format!("value_{line} = {}\n", line * line % 97)).collect()
 }
+
+pub fn held_to(schema: Value) -> Value {
+    let format = json!({"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}});
+    super::with(&user("Hi"), json!({"response_format": format, "reasoning_effort": "none"}))
+}
+
+/// A schema of types that each hold the next.
+pub fn chained_types(count: usize) -> Value {
+    let link = |at: usize| json!({"$ref": format!("#/$defs/t{at}")});
+    let types = (0..count).map(|at| (format!("t{at}"), json!({"type": "object", "properties": {"a": link(at + 1)}})));
+    let types = serde_json::Map::from_iter(types.chain([(format!("t{count}"), json!({"type": "null"}))]));
+    json!({"$ref": "#/$defs/t0", "$defs": types})
+}
+
+pub fn many_properties(count: usize) -> Value {
+    let names = Vec::from_iter((0..count).map(|at| format!("p{at}")));
+    let properties = serde_json::Map::from_iter(names.iter().map(|name| (name.clone(), json!({}))));
+    json!({"type": "object", "properties": properties, "required": names, "additionalProperties": false})
+}

@@ -57,3 +57,19 @@ pub fn spoil(folder: &Path, part: &str, change: fn(&mut [u8])) {
         });
     }
 }
+
+/// Changes a folder's shards, and leaves their sizes and times as they were.
+pub fn keeping_times(folder: &Path, change: impl FnOnce()) {
+    let times =
+        Vec::from_iter(shards_in(folder).into_iter().map(|shard| (shard.metadata().unwrap().modified(), shard)));
+    change();
+    for (time, shard) in times {
+        fs::File::open(shard).unwrap().set_modified(time.unwrap()).unwrap();
+    }
+}
+
+/// Opening it waits until something opens its other end.
+pub fn replace_with_a_pipe(file: &Path) {
+    fs::remove_file(file).unwrap();
+    assert!(std::process::Command::new("mkfifo").arg(file).status().unwrap().success());
+}

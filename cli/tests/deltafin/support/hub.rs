@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
@@ -28,6 +29,11 @@ pub struct Manners {
     /// Once this much has been sent in all, bodies hang.
     pub hangs_after: Option<usize>,
     pub claims_size: Option<u64>,
+    /// This token gets a 401, whatever is asked for.
+    pub refuses_token: Option<&'static str>,
+    /// The next long body is sent in 33 pieces, a second apart.
+    pub trickles: bool,
+    pub connections: usize,
     pub sent: usize,
     /// Each request's line and headers, in lower case.
     pub requests: Vec<String>,
@@ -79,14 +85,26 @@ fn file(path: &str) -> Option<Vec<u8>> {
 }
 
 fn answer(mut socket: TcpStream, manners: &Mutex<Manners>, store: &str) {
-    let lines = BufReader::new(&socket).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
-    let head = Vec::from_iter(lines).join("\n");
-    let Some(target) = head.split(' ').nth(1) else { return };
-    let (status, headers, body, sends) = reply(target, &head.to_lowercase(), &mut manners.lock().unwrap(), store);
-    let head = format!("HTTP/1.1 {status} -\r\nconnection: close\r\n{headers}content-length: {}\r\n\r\n", body.len());
-    socket.write_all(&[head.as_bytes(), &body[..sends]].concat()).ok();
-    if sends < body.len() && manners.lock().unwrap().hangs_after.is_some() {
-        std::io::copy(&mut socket, &mut std::io::sink()).ok();
+    manners.lock().unwrap().connections += 1;
+    socket.set_nodelay(true).unwrap();
+    let mut lines = BufReader::new(socket.try_clone().unwrap()).lines().map_while(Result::ok);
+    loop {
+        let head = Vec::from_iter(lines.by_ref().take_while(|line| !line.is_empty())).join("\n");
+        let Some(target) = head.split(' ').nth(1) else { return };
+        let (status, headers, body, sends) = reply(target, &head.to_lowercase(), &mut manners.lock().unwrap(), store);
+        let head = format!("HTTP/1.1 {status} -\r\n{headers}content-length: {}\r\n\r\n", body.len());
+        let bytes = [head.as_bytes(), &body[..sends]].concat();
+        let trickles = sends > 100_000 && std::mem::take(&mut manners.lock().unwrap().trickles);
+        for piece in bytes.chunks(bytes.len().div_ceil(if trickles { 33 } else { 1 })) {
+            socket.write_all(piece).ok();
+            std::thread::sleep(Duration::from_secs(trickles.into()));
+        }
+        if sends < body.len() {
+            if manners.lock().unwrap().hangs_after.is_some() {
+                lines.for_each(drop);
+            }
+            return;
+        }
     }
 }
 
@@ -95,6 +113,9 @@ fn reply(target: &str, head: &str, manners: &mut Manners, store: &str) -> (u16, 
     manners.requests.push(head.into());
     let (number, empty) = (manners.requests.len(), |status, headers: String| (status, headers, Vec::new(), 0));
     let signature = manners.signature_life.map_or(0, |life| number / life);
+    // A URL that was signed in answer to a range is good for that range alone.
+    let asked = head.lines().find_map(|line| line.strip_prefix("range: bytes="));
+    let (target, tied_to) = target.split_once("&range=").map_or((target, None), |(rest, range)| (rest, Some(range)));
     let (path, signed) =
         target.split_once("?signature=").map_or((target, None), |(path, signed)| (path, signed.parse().ok()));
     manners.came_too_soon |=
@@ -102,6 +123,8 @@ fn reply(target: &str, head: &str, manners: &mut Manners, store: &str) -> (u16, 
     let (path, is_cached) = path.strip_prefix("/cache").map_or((path, false), |path| (path, true));
     let content = match file(path) {
         _ if manners.is_down => return empty(502, String::new()),
+        _ if manners.refuses_token.is_some_and(|token| head.contains(token)) => return empty(401, String::new()),
+        _ if tied_to.is_some() && tied_to != asked => return empty(403, String::new()),
         _ if manners.throttles == Some(number) => {
             manners.throttled = Some(std::time::Instant::now());
             return empty(429, "ratelimit: \"resolvers\";r=0;t=1\r\n".into());
@@ -111,10 +134,11 @@ fn reply(target: &str, head: &str, manners: &mut Manners, store: &str) -> (u16, 
         Some(content) if signed.is_none() && path.ends_with(".safetensors") => {
             let (size, hash) =
                 (manners.claims_size.unwrap_or(content.len() as u64), hex::encode(Sha256::digest(content)));
+            let tie = asked.map(|range| format!("&range={range}")).unwrap_or_default();
             return empty(
                 302,
                 format!(
-                    "location: {store}{path}?signature={signature}\r\nx-linked-size: {size}\r\nx-linked-etag: \"{hash}\"\r\n"
+                    "location: {store}{path}?signature={signature}{tie}\r\nx-linked-size: {size}\r\nx-linked-etag: \"{hash}\"\r\n"
                 ),
             );
         }
@@ -123,10 +147,7 @@ fn reply(target: &str, head: &str, manners: &mut Manners, store: &str) -> (u16, 
         }
         Some(content) => content,
     };
-    let range = head
-        .lines()
-        .find_map(|line| line.strip_prefix("range: bytes=")?.split_once('-'))
-        .filter(|_| !manners.ignores_ranges);
+    let range = asked.and_then(|range| range.split_once('-')).filter(|_| !manners.ignores_ranges);
     let (status, headers, mut body) = match range
         .map(|(first, last)| (first.parse::<usize>().unwrap(), last.parse::<usize>().unwrap()))
     {

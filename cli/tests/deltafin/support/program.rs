@@ -38,6 +38,7 @@ impl Deltafin {
             .env("DELTAFIN_ROOT", root.path())
             .env("HF_HOME", root.path())
             .env_remove("HF_TOKEN")
+            .env_remove("HF_TOKEN_PATH")
             .env_remove("DELTAFIN_API_KEY");
         // No test may reach a real hub.
         command.env("HF_ENDPOINT", "no hub").env("NO_PROXY", "*");
@@ -63,7 +64,12 @@ impl Deltafin {
 
     /// One whose writes fail past this many blocks of a file, as on a full disk.
     pub fn cramped(blocks: usize, args: &[&str]) -> Self {
-        let script = format!("trap '' XFSZ; ulimit -f {blocks}; exec \"$0\" \"$@\"");
+        Self::limited(&format!("-f {blocks}"), args)
+    }
+
+    /// One that runs under these arguments of `ulimit`.
+    pub fn limited(limit: &str, args: &[&str]) -> Self {
+        let script = format!("trap '' XFSZ; ulimit {limit}; exec \"$0\" \"$@\"");
         Self::binary("sh", &[&["-c", &script, env!("CARGO_BIN_EXE_deltafin")], args].concat())
     }
 
