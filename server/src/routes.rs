@@ -131,12 +131,12 @@ async fn with_body<T: Send + 'static>(
             spawn_blocking(move || (request::parsing_cost(&app, body.bytes()), body)).await.map_err(failed)?
         }
     };
-    let cost = cost?;
-    let held = app.allowance.parsing.take(cost).await;
+    let held = app.allowance.parsing.take(*cost.as_ref().unwrap_or(&0)).await;
     let parse = move || {
-        let result = work(&app, body.bytes());
+        let used = body.bytes().len() + cost.as_ref().unwrap_or(&0);
+        let result = cost.and_then(|_| work(&app, body.bytes()));
         drop(body);
-        if cost > TRIMMED_COST {
+        if used > TRIMMED_COST {
             release_heap();
         }
         drop(held);

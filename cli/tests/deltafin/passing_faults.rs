@@ -91,13 +91,13 @@ fn idle_connections_take_neither_the_readers_files_nor_the_health_check() {
     let args = [&["serve", "--port=0", "--model", &model], &READS_ALL[..]].concat();
     for (limit, is_raised) in [("-n 256", false), ("-S -n 256", true)] {
         let server = TestServer::from(Deltafin::limited(limit, &args));
-        assert_eq!(server.start_up.contains("open files") || server.log(0).concat().contains("open files"), !is_raised);
         let flood = || {
             let idle = Vec::from_iter((0..600).map(|_| TcpStream::connect(server.address).unwrap()));
             server.get("/health").json("Health");
             idle
         };
         assert_eq!(reply_despite(&server, flood), expected());
+        assert_eq!([server.start_up.clone(), server.log(1).concat()].concat().contains("open files"), !is_raised);
     }
 }
 
