@@ -13,6 +13,7 @@ mod place;
 mod plan;
 mod requests;
 mod run;
+mod sampling;
 mod serve;
 mod setup;
 mod signals;

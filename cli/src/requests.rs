@@ -4,11 +4,11 @@ use std::num::NonZeroUsize;
 
 use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser};
 use deltafin_engine::{Engine, Extras, Options};
-use deltafin_server::Settings;
+use deltafin_server::{Decoding, Settings};
 use deltafin_text::Effort;
 
 use crate::model::ModelArgs;
-use crate::{Result, size};
+use crate::{Result, sampling, size};
 
 const MAX_PARALLEL: u64 = 1024;
 
@@ -26,7 +26,21 @@ pub struct RequestArgs {
     /// For chats that name no effort: none, minimal, low, medium, high, xhigh or max
     #[arg(long, value_name = "E", default_value_t)]
     reasoning_effort: Effort,
-    /// Drop this top-level request field instead of refusing it; may be repeated
+    /// Close a reply's reasoning after this many tokens, so that it answers. A request may ask for fewer
+    #[arg(long, value_name = "N")]
+    reasoning_budget: Option<usize>,
+    /// Honour requests' temperature, top_p, top_k, min_p, seed and n. Without this, output is greedy
+    #[arg(long)]
+    sampling: bool,
+    /// The temperature of a request that names none, from 0 to 2
+    #[arg(long, value_name = "T", requires = "sampling", value_parser = sampling::temperature)]
+    #[arg(default_value_t = Decoding::default().temperature)]
+    temperature: f32,
+    /// The top_p of a request that names none, from 0 to 1
+    #[arg(long, value_name = "P", requires = "sampling", value_parser = sampling::share)]
+    #[arg(default_value_t = Decoding::default().top_p)]
+    top_p: f32,
+    /// Drop this request field, key of a message or type of a part instead of refusing it; may be repeated
     #[arg(long, value_name = "NAME")]
     ignore_field: Vec<String>,
     /// The most replies that are remembered, to answer identical requests without the model; 0 remembers none
@@ -50,6 +64,15 @@ impl RequestArgs {
         }
         tracing::info!("requests at once: up to {}", engine.parallel());
         Ok(engine)
+    }
+
+    pub fn decoding(&self) -> Decoding {
+        let mut decoding = Decoding::default();
+        decoding.samples = self.sampling;
+        decoding.temperature = self.temperature;
+        decoding.top_p = self.top_p;
+        decoding.reasoning_budget = self.reasoning_budget;
+        decoding
     }
 
     pub fn settings(&self) -> Settings {

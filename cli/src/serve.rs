@@ -20,7 +20,7 @@ pub struct Args {
     /// The port; 0 picks a free one
     #[arg(long, default_value_t = 8000)]
     port: u16,
-    /// Clients must send this as `Authorization: Bearer KEY`. Other users can see a flag, so prefer the variable
+    /// Clients must send this as `Authorization: Bearer KEY` or `x-api-key`. Other users can see a flag, so prefer the variable
     #[arg(long, value_name = "KEY", env = "DELTAFIN_API_KEY", hide_env_values = true)]
     api_key: Option<String>,
     /// Let web pages from this origin call the server, such as http://localhost:3000; may be repeated
@@ -76,7 +76,7 @@ pub fn serve(args: Args) -> Result<()> {
     let mut stop_requests = signals::stop_requests()?;
     let grace = settings.timings.stop_grace;
     console::queue_notices()?;
-    let server = loading.serve(engine, settings).map_err(cannot_start)?;
+    let server = loading.serve(engine, settings, args.requests.decoding()).map_err(cannot_start)?;
     tracing::info!("listening on http://{address}");
     stop_requests.forever().next();
     server.stop();

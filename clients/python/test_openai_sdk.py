@@ -1,73 +1,37 @@
-"""The openai Python SDK against k3-mini, served by the binary that DELTAFIN_BINARY names."""
+"""The openai Python SDK against k3-mini."""
 
 import json
-import os
-import subprocess
-import tempfile
-import threading
 import unittest
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import openai
 from openai.types.chat import ChatCompletionFunctionToolParam
-from pydantic import BaseModel
+from openai.types.responses import FunctionToolParam
+from serving import (
+    GREETING,
+    GREETING_REASONING,
+    MODEL,
+    WEATHER,
+    WEATHER_DESCRIPTION,
+    WEATHER_REPORT,
+    WEATHER_SCHEMA,
+    Person,
+    Place,
+    serve,
+    user,
+)
 
-MODEL = "k3-mini"
-START_SECONDS = 120
-GREETING = "Hello! I'm k3-mini. How can I help you today?"
-GREETING_REASONING = "The user greets me. I'll answer briefly."
-WEATHER = '{"temperature": 4, "condition": "cloudy"}'
-WEATHER_REPORT = "The weather in Oslo: temperature 4, condition cloudy."
 WEATHER_TOOL: ChatCompletionFunctionToolParam = {
     "type": "function",
-    "function": {
-        "name": "get_weather",
-        "description": "Get the current weather for a city.",
-        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
-    },
+    "function": {"name": "get_weather", "description": WEATHER_DESCRIPTION, "parameters": WEATHER_SCHEMA},
 }
-
-
-class Person(BaseModel):
-    name: str
-    age: int
-    city: str
-
-
-class Place(BaseModel):
-    city: str
-
-
-@contextmanager
-def serve() -> Iterator[str]:
-    """Yields the base URL of a fresh server."""
-    with tempfile.TemporaryDirectory() as root:
-        # Without the memo, no test is answered from another's reply.
-        options = ["--model", MODEL, "--model-root", root, "--port", "0", "--response-memo-entries", "0"]
-        command = [os.environ["DELTAFIN_BINARY"], "serve", *options, "--max-tokens", "256"]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-            deadline = threading.Timer(START_SECONDS, server.kill)
-            deadline.start()
-            try:
-                assert server.stderr
-                log = ""
-                for line in server.stderr:
-                    if line.startswith("listening on "):
-                        break
-                    log += line
-                else:
-                    raise RuntimeError(f"the server did not start:\n{log}")
-                deadline.cancel()
-                yield f"{line.split()[-1]}/v1"
-            finally:
-                deadline.cancel()
-                server.kill()
-
-
-def user(content: str) -> list[Any]:
-    return [{"role": "user", "content": content}]
+FLAT_WEATHER_TOOL: FunctionToolParam = {
+    "type": "function",
+    "name": "get_weather",
+    "description": WEATHER_DESCRIPTION,
+    "parameters": WEATHER_SCHEMA,
+    "strict": None,
+}
 
 
 class OpenAiSdk(unittest.TestCase):
@@ -75,7 +39,7 @@ class OpenAiSdk(unittest.TestCase):
 
     @classmethod
     def setUpClass(cls) -> None:
-        url = cls.enterClassContext(serve())
+        url = cls.enterClassContext(serve()) + "/v1"
         # A retry would hide a failed request.
         cls.client = cls.enterClassContext(openai.OpenAI(base_url=url, api_key="unused", max_retries=0, timeout=120))
 
@@ -137,10 +101,11 @@ class OpenAiSdk(unittest.TestCase):
             self.assertEqual(stream.get_final_completion().choices[0].message.content, WEATHER_REPORT)
 
     def test_parse(self) -> None:
-        reply = self.client.chat.completions.parse(
-            model=MODEL, messages=user("Bob is 41 and lives in Leeds."), response_format=Person
-        )
+        messages = user("Bob is 41 and lives in Leeds.")
+        reply = self.client.chat.completions.parse(model=MODEL, messages=messages, response_format=Person)
         self.assertEqual(reply.choices[0].message.parsed, Person(name="Bob", age=41, city="Leeds"))
+        messages += [reply.choices[0].message.model_dump(), *user("Hello!")]
+        self.assertTrue(self.client.chat.completions.create(model=MODEL, messages=messages).choices[0].message.content)
 
     def test_completion(self) -> None:
         reply = self.client.completions.create(model=MODEL, prompt="def fibonacci(n):\n", max_tokens=48, stop="\n\n")
@@ -156,3 +121,39 @@ class OpenAiSdk(unittest.TestCase):
         with self.assertRaises(openai.NotFoundError) as raised:
             self.client.chat.completions.create(model="other", messages=user("Hello!"), stream=True)
         self.assertEqual((raised.exception.code, raised.exception.param), ("model_not_found", "model"))
+
+    def test_response(self) -> None:
+        response = self.client.responses.create(model=MODEL, input="Hello!")
+        self.assertEqual((response.status, response.output_text), ("completed", GREETING))
+        assert response.usage and response.output[0].type == "reasoning"
+        self.assertEqual(response.output[0].summary[0].text, GREETING_REASONING)
+        count = self.client.responses.input_tokens.count(model=MODEL, input="Hello!")
+        self.assertEqual((count.input_tokens, response.usage.input_tokens), (86, 86))
+
+    def test_response_tool_loop_with_stream_helper(self) -> None:
+        items = user("What's the weather in Oslo?")
+        with self.client.responses.stream(model=MODEL, input=items, tools=[FLAT_WEATHER_TOOL]) as stream:
+            first = stream.get_final_response()
+        call = first.output[-1]
+        assert call.type == "function_call"
+        self.assertEqual((call.name, json.loads(call.arguments)), ("get_weather", {"city": "Oslo"}))
+
+        items += [*first.output, {"type": "function_call_output", "call_id": call.call_id, "output": WEATHER}]
+        with self.client.responses.stream(model=MODEL, input=items, tools=[FLAT_WEATHER_TOOL]) as stream:
+            deltas = [event.delta for event in stream if event.type == "response.output_text.delta"]
+            second = stream.get_final_response()
+        self.assertEqual(("".join(deltas), second.output_text), (WEATHER_REPORT, WEATHER_REPORT))
+        assert first.usage and second.usage
+        self.assertGreaterEqual(second.usage.input_tokens_details.cached_tokens, first.usage.total_tokens - 1)
+
+        stored = self.client.responses.create(
+            model=MODEL, previous_response_id=first.id, input=items[-1:], tools=[FLAT_WEATHER_TOOL]
+        )
+        self.assertEqual(stored.output_text, WEATHER_REPORT)
+
+    def test_response_parse(self) -> None:
+        items = user("Bob is 41 and lives in Leeds.")
+        response = self.client.responses.parse(model=MODEL, input=items, text_format=Person)
+        self.assertEqual(response.output_parsed, Person(name="Bob", age=41, city="Leeds"))
+        items += [*response.output, *user("Hello!")]
+        self.assertTrue(self.client.responses.create(model=MODEL, input=items).output_text)

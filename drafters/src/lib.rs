@@ -5,7 +5,7 @@ mod lookup;
 mod prediction;
 mod text;
 
-use deltafin_kernels::Buffer;
+use deltafin_kernels::{Buffer, Sampling};
 use deltafin_kv::Sequence;
 use deltafin_verifier::{Model, Watch};
 
@@ -63,6 +63,9 @@ pub trait Drafter: Send {
 
     /// A new request starts, with the answer that its client expects. Until the next call, each history continues the one before.
     fn begin(&mut self, _prediction: &[u32]) {}
+
+    /// How the model chooses this request's tokens, if not greedily. It is told after each [`begin`](Self::begin).
+    fn sample_with(&mut self, _sampling: Option<Sampling>) {}
 
     fn propose(&mut self, ask: Ask) -> Result<Draft>;
 

@@ -17,8 +17,10 @@ use crate::events::Blocking;
 use crate::loans::Loans;
 use crate::memo::Replies;
 use crate::plan::{Pools, Usage};
+use crate::recent::Recent;
 use crate::runner::{Paused, Runner};
 use crate::scores::PromptScores;
+use crate::seeds::Seeds;
 use crate::source::model_root;
 use crate::{
     Admitted, Card, Demands, DrafterChoice, EngineError, Extras, Listener, Options, Outcome, Plan, Result, Served,
@@ -35,6 +37,8 @@ pub struct Engine {
     pub(crate) prefixes: Prefixes,
     pub(crate) replies: Replies,
     pub(crate) scores: PromptScores,
+    pub(crate) recent: Recent,
+    pub(crate) seeds: Arc<Seeds>,
     /// The oldest first.
     pub(crate) paused: VecDeque<Paused>,
     pub(crate) pools: Pools,
@@ -142,6 +146,7 @@ impl Engine {
             DirBuilder::new().recursive(true).mode(0o700).create(folder).ok();
             leave_out_of_backups(folder);
         }
+        let seeds = Seeds::open(room.disk.as_ref().map(|(folder, _)| folder.as_path()));
         let host: Arc<dyn Device> = Arc::new(Cpu::new(None, Some(1))?);
         let mut prefixes = Prefixes::open(host.clone(), &shape.layers, identity, room)
             .map_err(|cause| EngineError::Setup(format!("can't start the thread that saves state: {cause}")))?;
@@ -167,6 +172,8 @@ impl Engine {
             prefixes,
             replies,
             scores: PromptScores::default(),
+            recent: Recent::default(),
+            seeds,
             paused: VecDeque::new(),
             pools,
             lasting_fault: Arc::default(),
@@ -227,6 +234,11 @@ impl Engine {
         self.demands.shape.layers.len()
     }
 
+    /// Whether states are saved, and serve only prompts that hold all their tokens.
+    pub(crate) fn needs_landmarks(&self) -> bool {
+        self.prefixes.is_on() && self.pools.sizes.recurrent > 0
+    }
+
     pub(crate) fn blank_stats(&self) -> Stats {
         Stats {
             device: if self.served.plan.card.is_some() { "cuda" } else { "cpu" },
@@ -251,6 +263,8 @@ impl Drop for Engine {
     fn drop(&mut self) {
         self.model.experts.usage.save(true);
         self.drafting.save(true);
+        // Without them a retry only starts its reply anew.
+        self.seeds.save().ok();
     }
 }
 

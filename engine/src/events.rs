@@ -68,9 +68,25 @@ pub enum Event {
     Delta(Delta),
 }
 
+/// What is worth saying of a request, besides its reply.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Notice {
+    /// About so many of the prompt's tokens are read although a recent request had them. `parted_at` is the first
+    /// position at which the two differ; without one, the state that they shared is no longer saved.
+    #[non_exhaustive]
+    Reread { tokens: usize, parted_at: Option<usize> },
+    /// This stop string has ended the reply.
+    StopString(String),
+    /// The reply was cut short, as it had become a cycle of so many tokens.
+    Repetition(usize),
+}
+
 /// Called on the model's thread, so it must not block.
 pub trait Listener {
     fn event(&mut self, event: Event);
+
+    fn notice(&mut self, _notice: Notice) {}
 
     /// Asked between layers.
     fn cancelled(&self) -> bool;
@@ -99,6 +115,10 @@ pub(crate) struct Blocking<'a> {
 impl Listener for Blocking<'_> {
     fn event(&mut self, event: Event) {
         self.listener.event(event);
+    }
+
+    fn notice(&mut self, notice: Notice) {
+        self.listener.notice(notice);
     }
 
     fn cancelled(&self) -> bool {

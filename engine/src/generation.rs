@@ -5,6 +5,7 @@ use std::ops::Range;
 use deltafin_kv::{Keep, Mark, Segment, Sequence};
 
 use crate::drafting::{Drafters, Room};
+use crate::landmarks::{Landmarks, word_start};
 use crate::output::{Output, Unfinished};
 use crate::plan::{Pools, Usage};
 use crate::stats::Tally;
@@ -72,8 +73,9 @@ pub struct Generation<'a> {
     pub sequence: Option<Sequence>,
     pub pass: Option<OpenPass>,
     pub cost: PassCost,
-    /// The prompt's own, and where it was seen to part from another.
-    pub landmarks: Vec<usize>,
+    pub landmarks: Landmarks,
+    /// Whether its prompt is among the recent ones.
+    pub is_known: bool,
     /// Whether its client has left, and only its prompt is still read.
     pub is_deserted: bool,
     /// The generation whose later chunk it is to branch off.
@@ -100,7 +102,8 @@ impl<'a> Generation<'a> {
         Self {
             id,
             group,
-            landmarks: output.request.prompt.landmarks.clone(),
+            landmarks: Landmarks::new(&output.request.prompt.landmarks),
+            is_known: false,
             output,
             drafters,
             stage: Stage::Waiting,
@@ -177,13 +180,16 @@ impl<'a> Generation<'a> {
         if self.output.awaits_scores() {
             let known = engine.scores.longest(&self.output.request);
             self.output.adopt_scores(known);
-            self.landmarks.extend(known.len().checked_sub(1));
-            self.landmarks.sort_unstable();
-            self.landmarks.dedup();
+            known.len().checked_sub(1).into_iter().for_each(|landmark| self.landmarks.add(landmark));
         }
         let known = &self.output.history()[..self.output.first_row_needed()];
-        let saved = engine.prefixes.longest(known, &self.landmarks, engine.drafting.rows_owner());
+        let saved = engine.prefixes.longest(known, &self.landmarks.all, engine.drafting.rows_owner());
+        let shared = engine.recent.shared(known);
         self.start_from(saved.map_or_else(|| engine.model.new_sequence(), Ok)?);
+        if !self.is_known && engine.needs_landmarks() {
+            let point = word_start(self.output.history(), shared, engine.served().codec.tokenizer());
+            self.landmarks.part_at(point, self.saved);
+        }
         engine.drafting.equip(&mut self.drafters, &self.output.request, |_| false);
         Ok(())
     }
@@ -229,12 +235,13 @@ impl<'a> Generation<'a> {
     }
 
     /// Emits each row's choice, up to and including the first that the next row didn't guess. Gives their number.
-    pub fn verify(&mut self, logits: &[f32], vocab: usize) -> Result<usize> {
+    pub fn verify(&mut self, engine: &Engine, logits: &[f32], vocab: usize) -> Result<usize> {
         let rows = self.pass.as_ref().map_or(&[][..], |pass| pass.segment.tokens());
         let mut kept = 0;
         for logits in logits.chunks(vocab) {
             kept += 1;
-            if !self.output.choose(logits, rows.get(kept).copied())? || self.output.room() == 0 {
+            let was_guessed = self.output.choose(logits, rows.get(kept).copied())?;
+            if !was_guessed || self.output.room() == 0 || self.output.has_just_reasoned() && engine.needs_landmarks() {
                 break;
             }
         }
@@ -257,6 +264,11 @@ impl<'a> Generation<'a> {
                 self.stats.decode.passes += 1;
                 self.stats.drafted += self.cost.own.rows - 1;
                 self.stats.accepted += kept - 1;
+                // Or one changed byte in an echoed call would cost all of the reasoning.
+                if self.output.has_just_reasoned() && engine.needs_landmarks() {
+                    engine.drafting.settle(&mut self.drafters, &engine.model, &mut sequence);
+                    engine.prefixes.save(sequence.clone());
+                }
             }
         }
         if pass.was_paused {
@@ -329,6 +341,9 @@ impl<'a> Generation<'a> {
         self.stats.drafters = self.drafters.stats();
         let request = &self.output.request;
         engine.replies.keep(request, self.output.transcript());
+        if self.is_known {
+            engine.recent.keep(self.output.history());
+        }
         match self.output.unfinished().filter(|_| may_retry).and_then(Unfinished::encode) {
             Some(reply) => engine.prefixes.save_reply(&memo::key(request), &reply),
             None if self.resumed_a_reply => engine.prefixes.forget_reply(&memo::key(request)),

@@ -8,6 +8,8 @@ use deltafin_text::Tokenizer;
 const TAIL: usize = 40;
 /// The choices that follow one question are mostly shorter than this.
 const SCORED_TAIL: usize = 8;
+/// A further state must save at least this many tokens.
+const LEAST_GAIN: usize = 8;
 
 /// Where a raw prompt's successors are likely to part from it.
 pub fn raw_landmarks(ids: &[u32], is_scored: bool, tokenizer: &Tokenizer) -> Vec<usize> {
@@ -22,13 +24,54 @@ pub fn raw_landmarks(ids: &[u32], is_scored: bool, tokenizer: &Tokenizer) -> Vec
     landmarks
 }
 
-/// The landmarks inside a chunk. If there is no `room` for all, the last matters most and then the first.
-pub fn marks(landmarks: &[usize], chunk: &Range<usize>, room: usize) -> Vec<usize> {
-    let mut marks = Vec::from_iter(landmarks.iter().copied().filter(|&mark| chunk.start < mark && mark < chunk.end));
-    if marks.len() > room {
-        marks.drain(room.saturating_sub(1)..marks.len() - room.min(1));
+/// The start of the word in which a prompt parts from another. The next may part at another letter of it, as a date does.
+pub fn word_start(ids: &[u32], parting: usize, tokenizer: &Tokenizer) -> usize {
+    let is_blank = |byte: Option<&u8>| byte.is_some_and(u8::is_ascii_whitespace);
+    let starts_word = |&at: &usize| {
+        let [before, after] = [ids[at - 1], ids[at]];
+        is_blank(tokenizer.token_bytes(before).last())
+            || is_blank(tokenizer.token_bytes(after).first())
+            || tokenizer.is_special(before)
+    };
+    (1..=parting).rev().take(LEAST_GAIN).find(starts_word).unwrap_or(parting)
+}
+
+/// A prompt's landmarks: its own, and where it was seen to part from another.
+pub struct Landmarks {
+    /// Rising.
+    pub all: Vec<usize>,
+    parting: Option<usize>,
+}
+
+impl Landmarks {
+    pub fn new(own: &[usize]) -> Self {
+        Self { all: own.to_vec(), parting: None }
     }
-    marks
+
+    pub fn add(&mut self, landmark: usize) {
+        if let Err(place) = self.all.binary_search(&landmark) {
+            self.all.insert(place, landmark);
+        }
+    }
+
+    /// For a prompt that is read from `start` on.
+    pub fn part_at(&mut self, point: usize, start: usize) {
+        let before = self.all.iter().copied().filter(|&landmark| landmark <= point).fold(start, usize::max);
+        if point >= before + LEAST_GAIN {
+            self.add(point);
+            self.parting = Some(point);
+        }
+    }
+
+    /// Those inside a chunk. If there is no `room` for all, the last matters most, then the parting, then the first.
+    pub fn marks(&self, chunk: &Range<usize>, room: usize) -> Vec<usize> {
+        let mut marks = Vec::from_iter(self.all.iter().copied().filter(|&mark| chunk.start < mark && mark < chunk.end));
+        let last = marks.last().copied();
+        marks.sort_by_key(|&mark| (Some(mark) != last, Some(mark) != self.parting));
+        marks.truncate(room);
+        marks.sort_unstable();
+        marks
+    }
 }
 
 pub fn common_len(a: &[u32], b: &[u32]) -> usize {

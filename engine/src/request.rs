@@ -1,5 +1,9 @@
 //! What may be asked of a model. Only a request that has been admitted reaches it.
 
+use std::ops::Deref;
+use std::time::Duration;
+
+use deltafin_kernels::Sampling;
 use deltafin_storage::DriveGauge;
 use deltafin_text::{Codec, Grammar, Guide, Prompt};
 
@@ -56,12 +60,56 @@ impl Request {
     }
 }
 
+/// A request, with all that was added to it once it was admitted.
 #[derive(Clone, Debug)]
-pub struct Admitted(pub(crate) Request);
+pub(crate) struct Task {
+    request: Request,
+    pub sampling: Option<Sampling>,
+    pub ends_loops: bool,
+    pub drops_calls: bool,
+    pub least_indent: usize,
+    pub line_patience: Option<Duration>,
+}
+
+impl Deref for Task {
+    type Target = Request;
+
+    fn deref(&self) -> &Request {
+        &self.request
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Admitted(pub(crate) Task);
 
 impl Admitted {
     pub fn request(&self) -> &Request {
         &self.0
+    }
+
+    /// Its tokens are drawn, and not the best.
+    pub fn sampled(self, sampling: Sampling) -> Self {
+        Self(Task { sampling: Some(sampling), ..self.0 })
+    }
+
+    /// It is cut short once it has plainly become one repeating cycle.
+    pub fn ending_loops(self) -> Self {
+        Self(Task { ends_loops: true, ..self.0 })
+    }
+
+    /// Any tool call that the model makes is left out.
+    pub fn without_calls(self) -> Self {
+        Self(Task { drops_calls: true, ..self.0 })
+    }
+
+    /// Its content ends before a line that starts with fewer blanks.
+    pub fn indented_by(self, blanks: usize) -> Self {
+        Self(Task { least_indent: blanks, ..self.0 })
+    }
+
+    /// Its content ends at the first line feed that comes this long after its first text.
+    pub fn ending_its_line_after(self, patience: Duration) -> Self {
+        Self(Task { line_patience: Some(patience), ..self.0 })
     }
 }
 
@@ -119,8 +167,21 @@ impl Served {
         }
         request.max_new = request.max_new.min(self.context - ids.len());
         if request.prompt.grammar == Grammar::Raw {
-            request.prompt.landmarks = raw_landmarks(ids, request.scores_prompt(), self.codec.tokenizer());
+            let own = raw_landmarks(ids, request.scores_prompt(), self.codec.tokenizer());
+            let landmarks = &mut request.prompt.landmarks;
+            landmarks.retain(|landmark| (1..ids.len()).contains(landmark));
+            landmarks.extend(own);
+            landmarks.sort_unstable();
+            landmarks.dedup();
         }
-        Ok(Admitted(request))
+        let task = Task {
+            request,
+            sampling: None,
+            ends_loops: false,
+            drops_calls: false,
+            least_indent: 0,
+            line_patience: None,
+        };
+        Ok(Admitted(task))
     }
 }

@@ -28,6 +28,7 @@ mod matrix;
 mod operands;
 mod packing;
 mod rotation;
+mod sampling;
 mod softmax;
 
 pub use allocator::Allocator;
@@ -41,6 +42,7 @@ pub use operands::{
     Activation, Attention, ExpertRows, Kda, KdaInputs, KdaState, LatentHeads, Mlp, PAGE_ROWS, Router, Routes,
 };
 pub use rotation::{Pairing, Rotation};
+pub use sampling::Sampling;
 
 /// Changes whenever any result's bits do, so that no state is resumed under another arithmetic.
 pub const ARITHMETIC_VERSION: u32 = 1;

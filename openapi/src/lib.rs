@@ -1,5 +1,6 @@
 //! The HTTP contract, `openapi.json`, and checks of JSON against its schemas.
 
+mod no_effect;
 mod request;
 mod schema;
 mod violation;

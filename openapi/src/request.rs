@@ -2,6 +2,7 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value};
 
+use crate::no_effect;
 use crate::schema::CONTRACT;
 use crate::{Schema, Violation, excerpt};
 
@@ -9,24 +10,39 @@ use crate::{Schema, Violation, excerpt};
 pub struct RequestSchema {
     fields: HashMap<&'static str, Field>,
     required: Vec<&'static str>,
+    samples: bool,
 }
 
 struct Field {
     schema: Schema,
-    no_effect: bool,
+    /// What it must fit as well while output is greedy.
+    if_greedy: Option<Schema>,
+    definition: &'static Value,
 }
 
 impl RequestSchema {
     pub fn chat() -> Self {
-        Self::compile(&["SharedFields", "ChatRequest"])
+        Self::compile(&["SamplingFields", "SharedFields", "ChatRequest"])
     }
 
     pub fn completion() -> Self {
-        Self::compile(&["SharedFields", "CompletionRequest"])
+        Self::compile(&["SamplingFields", "SharedFields", "CompletionRequest"])
+    }
+
+    pub fn responses() -> Self {
+        Self::compile(&["SamplingFields", "ResponseRequest"])
+    }
+
+    pub fn messages() -> Self {
+        Self::compile(&["SamplingFields", "MessageRequest"])
+    }
+
+    pub fn infill() -> Self {
+        Self::compile(&["SamplingFields", "InfillRequest"])
     }
 
     pub fn tokenize() -> Self {
-        Self::compile(&["SharedFields", "ChatRequest", "TokenizeText"]).requiring_nothing()
+        Self::compile(&["SamplingFields", "SharedFields", "ChatRequest", "TokenizeText"]).requiring_nothing()
     }
 
     pub fn detokenize() -> Self {
@@ -35,6 +51,11 @@ impl RequestSchema {
 
     pub fn cancel() -> Self {
         Self::compile(&["CancelRequest"])
+    }
+
+    /// For a server that honours the fields of sampling, if `samples`. Without this, output is greedy.
+    pub fn sampling(self, samples: bool) -> Self {
+        Self { samples, ..self }
     }
 
     fn requiring_nothing(self) -> Self {
@@ -46,17 +67,21 @@ impl RequestSchema {
         let mut fields = HashMap::new();
         for &owner in owners {
             for (name, definition) in schemas[owner]["properties"].as_object().into_iter().flatten() {
-                let schema = Schema::at(&format!("/components/schemas/{owner}/properties/{name}"));
-                fields.insert(name.as_str(), Field { schema, no_effect: definition["x-no-effect"] == true });
+                let pointer = format!("/components/schemas/{owner}/properties/{name}");
+                let if_greedy = definition.get("x-greedy").map(|_| Schema::at(&format!("{pointer}/x-greedy")));
+                fields.insert(name.as_str(), Field { schema: Schema::at(&pointer), if_greedy, definition });
             }
         }
         let required = owners.iter().filter_map(|&owner| schemas[owner]["required"].as_array()).flatten();
-        Self { fields, required: required.filter_map(Value::as_str).collect() }
+        Self { fields, required: required.filter_map(Value::as_str).collect(), samples: false }
     }
 
     pub fn check_field(&self, name: &str, value: &Value) -> Result<(), Violation> {
         match self.fields.get(name) {
-            Some(field) => field.schema.check(name, value),
+            Some(field) => {
+                field.schema.check(name, value)?;
+                field.if_greedy.iter().filter(|_| !self.samples).try_for_each(|schema| schema.check(name, value))
+            }
             None => Err(Violation::new(
                 excerpt(name),
                 "is not a field of this endpoint; remove it, or have the server drop it with `--ignore-field`",
@@ -73,7 +98,17 @@ impl RequestSchema {
 
     /// Whether the field is accepted although it changes nothing.
     pub fn has_no_effect(&self, name: &str) -> bool {
-        self.fields.get(name).is_some_and(|field| field.no_effect)
+        let is_honoured = |field: &Field| self.samples && field.definition["x-sampling"] == true;
+        self.fields.get(name).is_some_and(|field| field.definition["x-no-effect"] == true && !is_honoured(field))
+    }
+
+    /// Adds the names of all that changes nothing in a field that has passed its check, at any depth.
+    pub fn name_without_effect(&self, name: &str, value: &Value, names: &mut Vec<String>) {
+        match self.fields.get(name) {
+            _ if self.has_no_effect(name) => names.push(name.into()),
+            Some(field) => no_effect::collect(field.definition, value, Some(name), names),
+            None => {}
+        }
     }
 }
 

@@ -19,12 +19,32 @@ impl Schema {
     }
 
     pub(crate) fn at(pointer: &str) -> Self {
-        let root = json!({"$ref": format!("#{pointer}"), "components": CONTRACT["components"]});
+        // A validator keeps its whole document, so this holds only the parts that the schema reaches.
+        let mut root = json!({"$ref": format!("#{pointer}")});
+        copy_reached(pointer, &mut root);
         Self(jsonschema::draft202012::new(&root).expect("the embedded contract's schemas compile"))
     }
 
     /// `param` is what a violation calls `value`.
     pub fn check(&self, param: &str, value: &Value) -> Result<(), Violation> {
         self.0.validate(value).map_err(|error| Violation::explain(param, &error))
+    }
+}
+
+fn copy_reached(pointer: &str, root: &mut Value) {
+    if let (Some(schema), None) = (CONTRACT.pointer(pointer), root.pointer(pointer)) {
+        *pointer.split('/').skip(1).fold(&mut *root, |place, key| &mut place[key]) = schema.clone();
+        copy_references(schema, root);
+    }
+}
+
+fn copy_references(value: &Value, root: &mut Value) {
+    match value {
+        Value::Object(members) => members.values().for_each(|member| copy_references(member, root)),
+        Value::Array(items) => items.iter().for_each(|item| copy_references(item, root)),
+        _ => {}
+    }
+    if let Some(target) = value["$ref"].as_str().and_then(|target| target.strip_prefix('#')) {
+        copy_reached(target, root);
     }
 }

@@ -32,7 +32,7 @@ fn violations_name_the_place_and_the_remedy() {
         (&completion, "prompt", json!(["a", [1, -1]]), "`prompt[1][1]` must be at least 0"),
         (&completion, "prompt", json!(["a", ""]), "`prompt[1]` must not be empty"),
         (&completion, "prompt", json!(vec!["a"; 1025]), "`prompt` must hold at most 1024 items"),
-        (&completion, "suffix", json!("x"), "`suffix` must be empty: the model has no fill-in-the-middle tokens"),
+        (&completion, "n", json!(129), "`n` must be at most 128"),
     ];
     for (schema, name, value, expected) in cases {
         let violation = schema.check_field(name, &value).unwrap_err();

@@ -59,7 +59,14 @@ impl FromStr for Origin {
 }
 
 pub fn cors(origins: &[Origin]) -> CorsLayer {
-    let ours = ["x-deltafin-id", "x-deltafin-memo", "x-deltafin-no-effect", "x-deltafin-spine", "retry-after"];
+    let ours = [
+        "x-deltafin-id",
+        "x-deltafin-memo",
+        "x-deltafin-no-effect",
+        "x-deltafin-seed",
+        "x-deltafin-spine",
+        "retry-after",
+    ];
     CorsLayer::new()
         .allow_origin(Vec::from_iter(origins.iter().map(|origin| origin.0.clone())))
         .allow_methods([Method::GET, Method::POST])
@@ -68,11 +75,18 @@ pub fn cors(origins: &[Origin]) -> CorsLayer {
 }
 
 pub async fn require_key(State(app): State<Arc<App>>, request: Request, next: Next) -> Result<Response, ApiError> {
-    let given = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
-    let message = match (&app.settings.api_key, given) {
-        (Some(_), None) => "this server needs its API key: send the header `Authorization: Bearer KEY`",
-        (Some(key), Some(given)) if key.0 != blake3::hash(given.as_bytes()) => "the API key is wrong",
+    let headers = request.headers();
+    let header = |name| headers.get(name).and_then(|value| value.to_str().ok());
+    let bearer = header(AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
+    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
+    // A client of Anthropic's may send both, with a key for elsewhere in one.
+    let given =
+        Vec::from_iter(bearer.into_iter().chain(header("x-api-key")).map(|key| blake3::hash(key.trim().as_bytes())));
+    let message = match &app.settings.api_key {
+        Some(_) if given.is_empty() => {
+            "this server needs its API key: send the header `Authorization: Bearer KEY`, or `x-api-key: KEY`"
+        }
+        Some(key) if !given.contains(&key.0) => "the API key is wrong",
         _ => return Ok(next.run(request).await),
     };
     Err(refuse(request, ApiError::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key")))

@@ -26,6 +26,7 @@ pub struct Allowance {
     pub large_bodies: Pool,
     pub parsing: Pool,
     pub waiting: Pool,
+    pub stored_responses: usize,
 }
 
 impl Allowance {
@@ -34,8 +35,9 @@ impl Allowance {
         Self {
             ordinary_bodies: Pool::new(sixteenth),
             large_bodies: Pool::new(max_request_bytes.saturating_mul(LARGE_BODIES_AT_ONCE).min(3 * sixteenth)),
-            parsing: Pool::new(10 * sixteenth),
+            parsing: Pool::new(9 * sixteenth),
             waiting: Pool::new(2 * sixteenth),
+            stored_responses: sixteenth,
         }
     }
 }

@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -6,20 +6,23 @@ use deltafin_engine::{Engine, Queue, QueueSettings, Served};
 use deltafin_openapi::RequestSchema;
 use tokio::sync::watch;
 
-use crate::Settings;
 use crate::allowance::Allowance;
 use crate::cancel::CancelTokens;
+use crate::dialect::{Endpoint, ResponseStore};
 use crate::monitor::Monitor;
+use crate::{Decoding, Settings};
 
 /// What all handlers share.
 pub struct App {
     pub settings: Settings,
+    pub decoding: Decoding,
     pub served: Arc<Served>,
     pub queue: Queue,
     pub parallel: usize,
     pub cancel_tokens: CancelTokens,
-    pub chat_schema: RequestSchema,
-    pub completion_schema: RequestSchema,
+    pub responses: Arc<ResponseStore>,
+    /// By endpoint, each compiled when it is first needed.
+    schemas: [OnceLock<RequestSchema>; Endpoint::ALL.len()],
     pub tokenize_schema: RequestSchema,
     pub detokenize_schema: RequestSchema,
     pub cancel_schema: RequestSchema,
@@ -35,6 +38,7 @@ impl App {
     pub fn start(
         engine: Engine,
         settings: Settings,
+        decoding: Decoding,
         queue: QueueSettings,
         monitor: Monitor,
         is_loopback: bool,
@@ -52,19 +56,24 @@ impl App {
             parallel,
             cancel_tokens: CancelTokens::default(),
             cancel_schema: RequestSchema::cancel(),
+            responses: Arc::new(ResponseStore::new(allowance.stored_responses)),
             allowance,
             is_loopback,
             served,
             queue,
             settings,
-            chat_schema: RequestSchema::chat(),
-            completion_schema: RequestSchema::completion(),
-            tokenize_schema: RequestSchema::tokenize(),
+            decoding,
+            schemas: Default::default(),
+            tokenize_schema: RequestSchema::tokenize().sampling(decoding.samples),
             detokenize_schema: RequestSchema::detokenize(),
             started: unix_seconds(),
             stopping,
         };
         Ok((Arc::new(app), model))
+    }
+
+    pub fn schema(&self, endpoint: Endpoint) -> &RequestSchema {
+        self.schemas[endpoint as usize].get_or_init(|| endpoint.schema().sampling(self.decoding.samples))
     }
 
     pub fn model_name(&self) -> &str {

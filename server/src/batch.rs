@@ -10,13 +10,13 @@ use serde_json::Value;
 use tokio::runtime::{self, Runtime};
 use tokio::sync::watch;
 
-use crate::Settings;
 use crate::app::App;
 use crate::cancel::CancelOptions;
+use crate::dialect::Endpoint;
 use crate::error::ApiError;
 use crate::monitor::{Monitor, RequestLog};
-use crate::request::{self, Delivery, Endpoint};
 use crate::response::Pending;
+use crate::{Decoding, Settings, request};
 
 /// What the server would have replied.
 #[non_exhaustive]
@@ -28,11 +28,12 @@ pub struct BatchAnswer {
 }
 
 impl BatchAnswer {
-    fn new(result: Result<Value, ApiError>) -> Self {
+    fn new(endpoint: Option<Endpoint>, result: Result<Value, ApiError>) -> Self {
         match result {
             Ok(body) => Self { status: 200, body, is_passing_fault: false },
             Err(error) => {
-                Self { status: error.status().as_u16(), body: error.body(), is_passing_fault: error.is_passing }
+                let body = endpoint.unwrap_or(Endpoint::Chat).error_body(&error);
+                Self { status: error.status().as_u16(), body, is_passing_fault: error.is_passing }
             }
         }
     }
@@ -48,34 +49,36 @@ pub struct Batch {
 
 impl Batch {
     pub fn start(engine: Engine, settings: Settings) -> io::Result<Self> {
+        Self::start_with(engine, settings, Decoding::default())
+    }
+
+    pub fn start_with(engine: Engine, settings: Settings, decoding: Decoding) -> io::Result<Self> {
         let runtime = runtime::Builder::new_multi_thread().worker_threads(1).thread_name("deltafin-batch").build()?;
         let (stopping, stop_signal) = watch::channel(false);
         let queue = QueueSettings::new(usize::MAX).unattended();
-        let (app, model) = App::start(engine, settings, queue, Monitor::new(None), true, stop_signal)?;
+        let (app, model) = App::start(engine, settings, decoding, queue, Monitor::new(None), true, stop_signal)?;
         Ok(Self { runtime, stopping, app, model })
     }
 
     /// `answered` is called once, on any thread.
     pub fn submit(&self, url: &str, body: &[u8], answered: impl FnOnce(BatchAnswer) + Send + 'static) {
+        let endpoint = Endpoint::at(url);
+        let answer = move |result| answered(BatchAnswer::new(endpoint, result));
         match self.queue(url, body) {
-            Ok(pending) => drop(self.runtime.spawn(async { answered(BatchAnswer::new(pending.collect().await)) })),
-            Err(error) => answered(BatchAnswer::new(Err(error))),
+            Ok(pending) => drop(self.runtime.spawn(async { answer(pending.collect().await) })),
+            Err(error) => answer(Err(error)),
         }
     }
 
     fn queue(&self, url: &str, body: &[u8]) -> Result<Pending, ApiError> {
-        let endpoint = match url.strip_prefix("/v1").unwrap_or(url) {
-            "/chat/completions" => Endpoint::Chat,
-            "/completions" => Endpoint::Completions,
-            _ => {
-                let message =
-                    format!("a batch can't ask {}; use /v1/chat/completions or /v1/completions", excerpt(url));
-                return Err(ApiError::new(StatusCode::NOT_FOUND, message).with_code("unknown_url"));
-            }
-        };
+        let endpoint = Endpoint::at(url).ok_or_else(|| {
+            let paths = Endpoint::ALL.map(|endpoint| format!("/v1{}", endpoint.path())).join(", ");
+            let message = format!("a batch can't ask {}; use one of {paths}", excerpt(url));
+            ApiError::new(StatusCode::NOT_FOUND, message).with_code("unknown_url")
+        })?;
         request::parsing_cost(&self.app, body)?;
         let request = request::prepare(&self.app, endpoint, body)?;
-        if matches!(request.delivery, Delivery::Stream(_)) {
+        if request.streams {
             return Err(ApiError::invalid("`stream` can't be true in a batch").with_param("stream"));
         }
         Pending::submit(&self.app, request, CancelOptions::default(), RequestLog::new(&self.app, url), None)

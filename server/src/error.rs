@@ -10,20 +10,17 @@ use serde_json::{Value, json};
 /// Clients try only a few times, so a short wait would use their tries up before a slow request ends.
 const RETRY_AFTER_SECONDS: u32 = 30;
 
-/// A refusal or failure in OpenAI's shape.
-#[derive(Debug)]
+/// A refusal or failure. Its response has OpenAI's shape, and holds it as an extension for another dialect's.
+#[derive(Clone, Debug)]
 pub struct ApiError {
     status: StatusCode,
-    message: String,
+    pub message: String,
     param: Option<String>,
-    code: Option<&'static str>,
+    /// What the log may say of it: its message can quote the request.
+    pub code: Option<&'static str>,
     /// Whether the request is not at fault, and a later try may well succeed.
     pub is_passing: bool,
 }
-
-/// What the log may say of an error: its message can quote the request.
-#[derive(Clone, Copy)]
-pub struct ErrorCode(pub Option<&'static str>);
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
@@ -99,7 +96,6 @@ impl From<ChatError> for ApiError {
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.status, Json(self.body())).into_response();
-        response.extensions_mut().insert(ErrorCode(self.code));
         if self.status == StatusCode::UNAUTHORIZED {
             response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
@@ -110,6 +106,7 @@ impl IntoResponse for ApiError {
         if [StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE].contains(&self.status) {
             response.headers_mut().insert(RETRY_AFTER, HeaderValue::from(RETRY_AFTER_SECONDS));
         }
+        response.extensions_mut().insert(self);
         response
     }
 }

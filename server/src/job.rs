@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use deltafin_engine::{Admitted, Client, EngineError, Event, Finish, Listener, Outcome, Scored, Submitted};
-use deltafin_text::Delta;
-use serde_json::{Value, json};
+use deltafin_engine::{
+    Client, EngineError, Event, Finish, Listener, Notice, Outcome, Scored, SeedClaim, Stats, Submitted,
+};
+use deltafin_text::{Delta, Outline};
 use tokio::sync::{mpsc, watch};
 
 use crate::allowance::Held;
@@ -14,13 +15,27 @@ use crate::app::App;
 use crate::cancel::{CancelOptions, CancelToken};
 use crate::error::ApiError;
 use crate::monitor::RequestLog;
+use crate::request::Choices;
+
+/// The `finish_detail` of a reply that was cut short as a loop.
+pub const REPETITION: &str = "repetition";
 
 /// What the current choice did next.
 pub enum Step {
     /// With whether a drafter had guessed its last token.
     Delta(Delta, bool),
     Score(Score),
-    Finished(Finish),
+    Finished(Box<ChoiceEnd>),
+}
+
+pub struct ChoiceEnd {
+    pub finish: Finish,
+    pub stop_string: Option<String>,
+    pub detail: Option<&'static str>,
+    pub fills_context: bool,
+    pub is_last: bool,
+    pub tokens: usize,
+    pub stats: Stats,
 }
 
 pub enum Score {
@@ -28,57 +43,77 @@ pub enum Score {
     Reasoning(Scored),
 }
 
-/// A place in the queue: one or more prompts, each giving a choice. They run together, and are heard in turn.
+/// A place in the queue: one or more choices. They run together, and are heard in turn.
 pub struct Job {
-    pub choices: usize,
     pub submitted: Submitted,
+    pub usage: Usage,
     /// Of the choices that have not finished.
-    updates: VecDeque<mpsc::UnboundedReceiver<Update>>,
+    updates: VecDeque<Updates>,
+    /// What the current choice has been noticed for.
+    notices: Vec<Notice>,
+    seed_claim: Option<SeedClaim>,
     stopping: watch::Receiver<bool>,
     cancel_token: Arc<CancelToken>,
-    usage: Usage,
     log: Arc<RequestLog>,
     /// The memory of its requests.
     _held: Option<Held>,
 }
 
-#[derive(Default)]
-struct Usage {
-    prompt: usize,
-    cached: usize,
-    completion: usize,
-    reasoning: usize,
-    accepted_prediction: usize,
-    rejected_prediction: usize,
+struct Updates {
+    receiver: mpsc::UnboundedReceiver<Update>,
+    /// Choices that share a prompt count it once.
+    counts_prompt: bool,
+    /// The tokens that the context has left after its prompt.
+    room: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub prompt: usize,
+    pub cached: usize,
+    pub completion: usize,
+    pub reasoning: usize,
+    pub accepted_prediction: usize,
+    pub rejected_prediction: usize,
 }
 
 enum Update {
     Step(Step),
+    Notice(Notice),
     Finished(Box<Result<Outcome, EngineError>>),
 }
 
 impl Job {
     pub fn submit(
         app: &App,
-        requests: Vec<Admitted>,
+        choices: Choices,
         id: &str,
         cancel: CancelOptions,
         log: Arc<RequestLog>,
         held: Option<Held>,
     ) -> Result<Self, ApiError> {
-        let choices = requests.len();
-        let prompt = requests.iter().map(|admitted| admitted.request().prompt.ids.len()).sum();
+        let Choices { requests, per_prompt, outline, seed_claim, .. } = choices;
+        let prompt = requests.iter().step_by(per_prompt).map(|admitted| admitted.request().prompt.ids.len()).sum();
+        let outline = Arc::new(outline);
         let cancel_token = app.cancel_tokens.issue(id, cancel);
         let mut updates = VecDeque::new();
         let mut entries = Vec::new();
         for (choice, request) in requests.into_iter().enumerate() {
             // Unbounded, so that a client that stops reading never stalls the model. The limits on tokens bound it.
             let (sender, receiver) = mpsc::unbounded_channel();
-            let relay = Relay { sender, choice, log: log.clone(), cancel_token: cancel_token.clone(), drafted: false };
+            let room = app.served.context - request.request().prompt.ids.len();
+            updates.push_back(Updates { receiver, counts_prompt: choice % per_prompt == 0, room });
+            let relay = Relay {
+                sender,
+                choice,
+                log: log.clone(),
+                outline: outline.clone(),
+                cancel_token: cancel_token.clone(),
+                drafted: false,
+            };
             entries.push((request, Box::new(relay) as Box<dyn Client>));
-            updates.push_back(receiver);
         }
-        log.admit(id, prompt, choices);
+        log.admit(id, prompt, entries.len());
         let Ok(submitted) = app.queue.submit_each(entries) else {
             log.turn_away();
             return Err(queue_full(app.settings.queue));
@@ -86,67 +121,101 @@ impl Job {
         if submitted == Submitted::Recalled {
             log.recall();
         }
-        let usage = Usage { prompt, ..Usage::default() };
-        Ok(Self { choices, submitted, updates, stopping: app.stopping.clone(), cancel_token, usage, log, _held: held })
+        Ok(Self {
+            submitted,
+            usage: Usage { prompt, ..Usage::default() },
+            updates,
+            notices: Vec::new(),
+            seed_claim,
+            stopping: app.stopping.clone(),
+            cancel_token,
+            log,
+            _held: held,
+        })
     }
 
-    /// Call it until every choice has finished. No step is lost if the future is dropped.
+    /// Ends the other choices after one has failed, without waiting for the client to read that.
+    pub fn abandon(&mut self) {
+        self.updates.iter_mut().for_each(|updates| updates.receiver.close());
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.updates.is_empty()
+    }
+
+    /// Call it until it [is done](Self::is_done). No step is lost if the future is dropped.
     pub async fn next(&mut self) -> Result<Step, ApiError> {
-        let update = tokio::select! {
+        loop {
+            match self.next_update().await? {
+                Update::Step(step) => return Ok(step),
+                Update::Notice(notice) => self.notices.push(notice),
+                Update::Finished(result) => {
+                    let outcome = result.map_err(|cause| {
+                        let mut error = ApiError::internal(cause.to_string());
+                        error.is_passing = matches!(cause, EngineError::Model(_) | EngineError::Device(_));
+                        failed(&self.log, error, "model_error")
+                    })?;
+                    return Ok(Step::Finished(Box::new(self.end_choice(outcome))));
+                }
+            }
+        }
+    }
+
+    async fn next_update(&mut self) -> Result<Update, ApiError> {
+        tokio::select! {
             biased;
             _ = self.stopping.wait_for(|&stop| stop) => {
                 let mut error = ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the server is shutting down");
                 error.is_passing = true;
-                return Err(failed(&self.log, error, "shutting_down"));
+                Err(failed(&self.log, error, "shutting_down"))
             }
-            () = self.cancel_token.cancelled() => return Err(failed(&self.log, ApiError::cancelled(), "cancelled")),
-            update = self.updates[0].recv() => update.ok_or_else(|| ApiError::internal("the model has stopped"))?,
-        };
-        match update {
-            Update::Step(step) => Ok(step),
-            Update::Finished(result) => {
-                let outcome = result.map_err(|cause| {
-                    let mut error = ApiError::internal(cause.to_string());
-                    error.is_passing = matches!(cause, EngineError::Model(_) | EngineError::Device(_));
-                    failed(&self.log, error, "model_error")
-                })?;
-                self.account(&outcome);
-                self.updates.pop_front();
-                Ok(Step::Finished(outcome.finish))
-            }
+            () = self.cancel_token.cancelled() => Err(failed(&self.log, ApiError::cancelled(), "cancelled")),
+            update = self.updates[0].receiver.recv() => update.ok_or_else(|| ApiError::internal("the model has stopped")),
         }
     }
 
-    pub fn usage(&self) -> Value {
-        let Usage { prompt, cached, completion, reasoning, accepted_prediction, rejected_prediction } = self.usage;
-        json!({
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": cached},
-            "completion_tokens_details": {
-                "reasoning_tokens": reasoning,
-                "accepted_prediction_tokens": accepted_prediction,
-                "rejected_prediction_tokens": rejected_prediction,
-            },
-        })
-    }
-
-    fn account(&mut self, outcome: &Outcome) {
-        self.usage.cached += outcome.stats.cached_tokens;
-        self.usage.completion += outcome.ids.len();
-        self.usage.reasoning += outcome.reasoning_tokens;
-        if let Some(prediction) = outcome.stats.prediction() {
+    fn end_choice(&mut self, outcome: Outcome) -> ChoiceEnd {
+        let Updates { counts_prompt, room, .. } = self.updates.pop_front().expect("it has just been heard");
+        let Outcome { ids, finish, reasoning_tokens, stats, .. } = outcome;
+        self.usage.cached += if counts_prompt { stats.cached_tokens } else { 0 };
+        self.usage.completion += ids.len();
+        self.usage.reasoning += reasoning_tokens;
+        if let Some(prediction) = stats.prediction() {
             self.usage.accepted_prediction += prediction.accepted;
             self.usage.rejected_prediction += prediction.drafted - prediction.accepted;
         }
+        if let Some(claim) = self.seed_claim.take_if(|_| self.updates.is_empty()) {
+            claim.finish();
+        }
+        let tokens = ids.len();
+        let mut end = ChoiceEnd {
+            finish,
+            stop_string: None,
+            detail: None,
+            fills_context: tokens == room,
+            is_last: self.is_done(),
+            tokens,
+            stats,
+        };
+        for notice in self.notices.drain(..) {
+            match notice {
+                Notice::StopString(stop) => end.stop_string = Some(stop),
+                Notice::Repetition(_) => end.detail = Some(REPETITION),
+                _ => {}
+            }
+        }
+        end
     }
 }
 
 impl Drop for Job {
     fn drop(&mut self) {
-        if !self.updates.is_empty() {
+        if !self.is_done() {
             self.log.desert();
+        }
+        let is_unwanted = self.cancel_token.is_cancelled() || self.cancel_token.cancels_on_disconnect();
+        if let Some(claim) = self.seed_claim.take().filter(|_| is_unwanted) {
+            claim.finish();
         }
     }
 }
@@ -167,6 +236,7 @@ struct Relay {
     sender: mpsc::UnboundedSender<Update>,
     choice: usize,
     log: Arc<RequestLog>,
+    outline: Arc<Outline>,
     cancel_token: Arc<CancelToken>,
     drafted: bool,
 }
@@ -182,6 +252,11 @@ impl Listener for Relay {
             Event::Progress(_) | Event::Verifying { .. } | Event::Passed(_) => return,
         };
         self.sender.send(Update::Step(step)).ok();
+    }
+
+    fn notice(&mut self, notice: Notice) {
+        self.log.note(&notice, &self.outline);
+        self.sender.send(Update::Notice(notice)).ok();
     }
 
     fn cancelled(&self) -> bool {

@@ -1,6 +1,7 @@
-//! The OpenAI-compatible HTTP server. Async code stops here: [`Server`] is started and stopped from plain threads.
+//! The HTTP server. Async code stops here: [`Server`] is started and stopped from plain threads.
 //!
-//! A body is checked and tokenised in `request`, waits and runs as a `job`, and leaves through `response`.
+//! A body is checked and tokenised in `request`, waits and runs as a `job`, and leaves through `response`. Each
+//! API is a `dialect`, which reads its own body and encodes the one stream of steps.
 
 mod access;
 mod allowance;
@@ -8,6 +9,7 @@ mod app;
 mod batch;
 mod cancel;
 mod connections;
+mod dialect;
 mod error;
 mod info;
 mod intake;
@@ -23,7 +25,7 @@ mod settings;
 pub use access::{ApiKey, Origin};
 pub use batch::{Batch, BatchAnswer};
 pub use lifecycle::{Loading, Server};
-pub use settings::{Settings, Timings};
+pub use settings::{Decoding, Settings, Timings};
 
 /// Said wherever the built-in model is in use.
 pub const STAND_IN_NOTICE: &str =

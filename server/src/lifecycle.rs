@@ -9,7 +9,7 @@ use tokio::task::JoinHandle;
 
 use crate::app::App;
 use crate::monitor::Monitor;
-use crate::{Settings, connections};
+use crate::{Decoding, Settings, connections};
 
 /// The cores belong to the model; moving bytes needs few.
 const SOCKET_THREADS: usize = 2;
@@ -52,11 +52,11 @@ impl Loading {
         Ok(Self { runtime, serving, stopping, loaded, is_loopback })
     }
 
-    pub fn serve(self, engine: Engine, settings: Settings) -> io::Result<Server> {
+    pub fn serve(self, engine: Engine, settings: Settings, decoding: Decoding) -> io::Result<Server> {
         let Self { runtime, serving, stopping, loaded, is_loopback } = self;
         let queue = QueueSettings::new(settings.queue);
         let (app, model) =
-            App::start(engine, settings, queue, Monitor::with_log()?, is_loopback, stopping.subscribe())?;
+            App::start(engine, settings, decoding, queue, Monitor::with_log()?, is_loopback, stopping.subscribe())?;
         loaded.send(app.clone()).ok();
         Ok(Server { runtime, serving, stopping, app, model })
     }
@@ -64,7 +64,7 @@ impl Loading {
 
 impl Server {
     pub fn start(listener: std::net::TcpListener, engine: Engine, settings: Settings) -> io::Result<Self> {
-        Loading::start(listener)?.serve(engine, settings)
+        Loading::start(listener)?.serve(engine, settings, Decoding::default())
     }
 
     /// Ends every open reply with an error that says why, gives its client a moment to read it, and waits until the

@@ -2,9 +2,9 @@ use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
-use axum::middleware::from_fn_with_state;
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::response::Response;
-use axum::routing::{any, get, post};
+use axum::routing::{get, post};
 use axum::{Extension, Router};
 use deltafin_openapi::excerpt;
 use deltafin_storage::release_heap;
@@ -14,10 +14,11 @@ use tower_service::Service;
 
 use crate::app::App;
 use crate::cancel::{CancelOptions, cancel};
+use crate::dialect::{Endpoint, reshape_errors};
 use crate::error::ApiError;
 use crate::intake::{receive, refuse};
 use crate::monitor::{self, RequestLog};
-use crate::request::{self, Endpoint, tokens};
+use crate::request::{self, tokens};
 use crate::response::Pending;
 use crate::{access, info, page};
 
@@ -29,16 +30,20 @@ const TRIMMED_COST: usize = 4 << 20;
 /// A request meets the layers from the last to the first.
 pub fn router(app: Arc<App>) -> Router {
     let generating = |endpoint| post(move |State(app), Extension(log), request| generate(app, endpoint, log, request));
-    let openai = Router::new()
-        .route("/chat/completions", generating(Endpoint::Chat))
-        .route("/completions", generating(Endpoint::Completions))
+    let counting = |endpoint| {
+        post(move |State(app), request| with_body(app, request, move |app, bytes| tokens::count(app, endpoint, bytes)))
+    };
+    let apis = Endpoint::ALL
+        .into_iter()
+        .fold(Router::new(), |router, endpoint| router.route(endpoint.path(), generating(endpoint)))
+        .route("/responses/input_tokens", counting(Endpoint::Responses))
+        .route("/messages/count_tokens", counting(Endpoint::Messages))
         .route("/cancel", post(|State(app), request| with_body(app, request, cancel)))
         .route("/models", get(info::models))
-        .route("/models/{*id}", get(info::model))
-        .route("/responses", any(responses_hint));
+        .route("/models/{*id}", get(info::model));
     let guarded = Router::new()
-        .nest("/v1", openai.clone())
-        .merge(openai)
+        .nest("/v1", apis.clone())
+        .merge(apis)
         .route("/tokenize", post(|State(app), request| with_body(app, request, tokens::tokenize)))
         .route("/detokenize", post(|State(app), request| with_body(app, request, tokens::detokenize)))
         .route("/tokenizer_info", get(info::tokenizer))
@@ -73,7 +78,7 @@ pub fn while_loading(later: watch::Receiver<Option<Router>>) -> Router {
 
 /// For those past the limit meanwhile.
 pub fn when_full_and_loading() -> Router {
-    Router::new().fallback(|request: Request| async { refuse(request, loading()) })
+    Router::new().fallback(|request: Request| async { refuse(request, loading()) }).layer(from_fn(reshape_errors))
 }
 
 fn loading() -> ApiError {
@@ -93,6 +98,7 @@ pub fn when_full(app: Arc<App>, limit: usize) -> Router {
 fn outermost(router: Router<Arc<App>>, app: Arc<App>) -> Router {
     router
         .layer(from_fn_with_state(app.clone(), access::bar_foreign_pages))
+        .layer(from_fn(reshape_errors))
         .layer(from_fn_with_state(app.clone(), monitor::track))
         .with_state(app)
 }
@@ -109,7 +115,7 @@ async fn generate(
     };
     let submit = move |app: &App, bytes: &[u8]| {
         let request = request::prepare(app, endpoint, bytes)?;
-        let held = app.allowance.waiting.take_now(request.bytes())?;
+        let held = app.allowance.waiting.take_now(request.choices.bytes)?;
         Pending::submit(app, request, cancel, log, Some(held))
     };
     with_body(app, request, submit).await?.respond().await
@@ -143,12 +149,6 @@ async fn with_body<T: Send + 'static>(
         result
     };
     spawn_blocking(parse).await.map_err(failed)?
-}
-
-async fn responses_hint(request: Request) -> ApiError {
-    let message = "the Responses API is not served; use /v1/chat/completions. In the AI SDK, call `.chat()` on the \
-                   OpenAI provider, or use `@ai-sdk/openai-compatible`";
-    refuse(request, ApiError::new(StatusCode::NOT_FOUND, message).with_code("unknown_url"))
 }
 
 async fn unknown_path(request: Request) -> ApiError {

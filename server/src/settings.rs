@@ -16,7 +16,7 @@ pub struct Settings {
     pub queue: usize,
     /// For chats that name no effort.
     pub reasoning_effort: Effort,
-    /// Top-level fields that are dropped unread.
+    /// Fields that are dropped unread: top-level ones, and in messages unknown keys and types of parts.
     pub ignored_fields: Vec<String>,
     pub api_key: Option<ApiKey>,
     /// The web pages, besides our own, that may call the server.
@@ -42,6 +42,26 @@ impl Default for Settings {
             max_connections: 752,
             timings: Timings::default(),
         }
+    }
+}
+
+/// How an operator has tokens chosen.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Decoding {
+    /// Whether requests' fields of sampling are honoured. If not, output is greedy.
+    pub samples: bool,
+    /// For requests that name none.
+    pub temperature: f32,
+    pub top_p: f32,
+    /// The most tokens of reasoning in a reply.
+    pub reasoning_budget: Option<usize>,
+}
+
+impl Default for Decoding {
+    /// Moonshot's own temperature and `top_p`.
+    fn default() -> Self {
+        Self { samples: false, temperature: 1.0, top_p: 0.95, reasoning_budget: None }
     }
 }
 

@@ -3,9 +3,17 @@ use std::sync::{Arc, OnceLock};
 
 use serde::Deserialize;
 
+use crate::format::ChatFormat;
 use crate::guide::Compiler;
-use crate::template::{self, ChatTemplate, TemplateConfig};
-use crate::{Chat, ChatError, Grammar, Guide, OutputParser, Prompt, TextError, Tokenizer, files, k3};
+use crate::json::Json;
+use crate::output::Syntax;
+use crate::template::{ChatTemplate, TemplateConfig};
+use crate::{
+    Chat, ChatError, Grammar, Guide, Outline, OutputParser, Prompt, Specials, TextError, Tokenizer, files, k3,
+};
+
+const FILL_IN_TOKENS: [[&str; 3]; 2] =
+    [["<fim_prefix>", "<fim_suffix>", "<fim_middle>"], ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]];
 
 /// A model's tokenizer, chat format and stop tokens. Cloning is cheap.
 #[derive(Clone, Debug)]
@@ -14,17 +22,10 @@ pub struct Codec(Arc<Parts>);
 #[derive(Debug)]
 struct Parts {
     tokenizer: Tokenizer,
-    format: Format,
+    format: Option<Box<dyn ChatFormat>>,
     stop_tokens: Vec<u32>,
     /// Made when first needed, as it indexes the whole vocabulary.
     schema_compiler: OnceLock<Result<Compiler, String>>,
-}
-
-#[derive(Debug)]
-enum Format {
-    K3(k3::Markers),
-    Template(Box<ChatTemplate>),
-    None,
 }
 
 impl Codec {
@@ -35,12 +36,12 @@ impl Codec {
         let (format, mut stop_tokens) = if tokenizer.is_k3() {
             let markers = k3::Markers::find(&tokenizer, folder)?;
             let stops = [Some(markers.end_of_message), tokenizer.special_id("[EOS]")];
-            (Format::K3(markers), stops.into_iter().flatten().collect())
+            (Some(Box::new(markers) as Box<dyn ChatFormat>), stops.into_iter().flatten().collect())
         } else {
             let config = TemplateConfig::read(folder)?;
             let stops = Vec::from_iter(config.eos_token().and_then(|name| tokenizer.special_id(name)));
             let template = ChatTemplate::open(folder, &config)?;
-            (template.map_or(Format::None, |template| Format::Template(Box::new(template))), stops)
+            (template.map(|template| Box::new(template) as _), stops)
         };
         for name in ["generation_config.json", "config.json"] {
             for id in configured_stop_tokens(&folder.join(name))? {
@@ -66,37 +67,58 @@ impl Codec {
 
     /// Gives up as [`Tokenizer::encode_up_to`] does.
     pub fn render_up_to(&self, chat: &Chat, limit: usize) -> Result<Prompt, ChatError> {
-        match &self.0.format {
-            Format::K3(markers) => k3::render(chat, self.tokenizer(), *markers, limit),
-            Format::Template(chat_template) => template::render(chat, self.tokenizer(), chat_template, limit),
-            Format::None => Err(ChatError::new(
-                "messages",
-                "cannot be used: this model has no chat template. Send a raw prompt, or use an instruct model",
-            )),
-        }
+        self.render_with_outline(chat, limit).map(|(prompt, _)| prompt)
     }
 
-    /// What holds the reply to the chat's `response_format` and `tool_choice`, if they ask for anything.
+    pub fn render_with_outline(&self, chat: &Chat, limit: usize) -> Result<(Prompt, Outline), ChatError> {
+        self.format(chat)?.render(chat, self.tokenizer(), limit)
+    }
+
+    /// What holds the reply to the chat's format, tools and reasoning budget, if they ask for anything.
     pub fn guide(&self, chat: &Chat) -> Result<Option<Guide>, ChatError> {
         Guide::new(self, chat)
     }
 
-    pub(crate) fn schema_compiler(&self) -> Result<&Compiler, ChatError> {
-        let compiler = self.0.schema_compiler.get_or_init(|| Compiler::new(self.tokenizer())).as_ref();
-        compiler.map_err(|cause| {
-            ChatError::new("response_format", format!("can't be enforced with this tokenizer: {cause}"))
-        })
+    /// What the chat's request holds that changes nothing with this model.
+    pub fn without_effect(&self, chat: &Chat) -> Vec<String> {
+        let thinks = self.0.format.as_ref().is_some_and(|format| format.thinks());
+        chat.dropped.iter().chain(chat.thinking_fields.iter().filter(|_| !thinks)).cloned().collect()
+    }
+
+    /// The tokens before a prefix, before a suffix and before the text between them, if the model has such.
+    pub fn fill_in_tokens(&self) -> Option<[u32; 3]> {
+        // Qwen's are tokens of their own without being specials.
+        let id = |name| Some(<[u32; 1]>::try_from(self.tokenizer().encode(name, Specials::Allowed).ok()?).ok()?[0]);
+        FILL_IN_TOKENS.iter().find_map(|[prefix, suffix, middle]| Some([id(prefix)?, id(suffix)?, id(middle)?]))
     }
 
     pub fn parser(&self, grammar: Grammar) -> OutputParser {
-        OutputParser::new(self.clone(), grammar)
+        self.parser_of_calls(grammar, &Arc::default())
     }
 
-    pub(crate) fn markers(&self) -> Option<k3::Markers> {
-        match self.0.format {
-            Format::K3(markers) => Some(markers),
-            Format::Template(_) | Format::None => None,
-        }
+    pub(crate) fn parser_of_calls(&self, grammar: Grammar, functions: &Arc<[Json]>) -> OutputParser {
+        let syntax = match &self.0.format {
+            _ if grammar == Grammar::Raw => Syntax::Raw,
+            Some(format) => format.syntax(grammar, functions),
+            None => Syntax::Plain,
+        };
+        OutputParser::new(self.clone(), syntax)
+    }
+
+    pub(crate) fn format(&self, chat: &Chat) -> Result<&dyn ChatFormat, ChatError> {
+        let complaint = "cannot be used: this model has no chat template. Send a raw prompt, or use an instruct model";
+        self.0.format.as_deref().ok_or_else(|| ChatError::new(chat.dialect.conversation_field(), complaint))
+    }
+
+    pub(crate) fn schema_compiler(&self) -> Result<&Compiler, String> {
+        let compiler = self.0.schema_compiler.get_or_init(|| Compiler::new(self.tokenizer())).as_ref();
+        compiler.map_err(|cause| format!("this tokenizer is of no use for it: {cause}"))
+    }
+
+    /// Whether the token stands for text, and not for a marker or the end.
+    pub(crate) fn is_text(&self, id: u32) -> bool {
+        let tokenizer = self.tokenizer();
+        !tokenizer.is_special(id) && !tokenizer.token_bytes(id).is_empty() && !self.stop_tokens().contains(&id)
     }
 }
 

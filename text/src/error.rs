@@ -8,7 +8,7 @@ pub enum TextError {
     File { path: PathBuf, cause: String },
     #[error("the text could not be tokenized: {0}")]
     Encode(String),
-    #[error("the reply could not be held to `response_format`: {0}")]
+    #[error("the reply could not be held to its format or its tools: {0}")]
     Guide(String),
 }
 

@@ -4,7 +4,8 @@ pub struct Prompt {
     pub ids: Vec<u32>,
     pub grammar: Grammar,
     /// Strictly rising token counts at which later requests are likely to part from this one: the end of the tool
-    /// declarations, of the leading system messages, of the last user message and of the last client message.
+    /// declarations and of the leading system messages, both ends of the last user message, the end of the last client
+    /// message, and the client's own marks.
     pub landmarks: Vec<usize>,
 }
 
@@ -13,11 +14,11 @@ pub struct Prompt {
 pub enum Grammar {
     /// A raw completion: all is content, and specials other than stop tokens appear by name.
     Raw,
-    /// K3's tags, starting inside `think`.
+    /// K3's tags, starting inside `think`; or a template model's reply that starts inside its reasoning.
     K3Think,
     /// K3's tags, starting inside `response`.
     K3Response,
-    /// A template model's reply: all is content, and specials are dropped.
+    /// A template model's reply. Specials are dropped.
     Plain,
 }
 

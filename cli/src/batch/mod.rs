@@ -80,7 +80,7 @@ pub fn batch(args: &Args) -> Result<ExitCode> {
     let engine = args.requests.open(&args.model)?;
     let parallel = engine.parallel();
     let interrupted = signals::stop_flag()?;
-    let model = Batch::start(engine, args.requests.settings())?;
+    let model = Batch::start_with(engine, args.requests.settings(), args.requests.decoding())?;
     let (sender, answers) = channel();
     let mut run = Run {
         input: Input::open(&args.input)?,

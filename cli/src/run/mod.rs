@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering;
 use deltafin_engine::{Extras, Options, Request};
 
 use crate::model::ModelArgs;
+use crate::sampling::SamplingArgs;
 use crate::{Result, console, signals};
 use printer::Printer;
 use prompt::PromptArgs;
@@ -20,12 +21,14 @@ use prompt::PromptArgs;
 pub struct Args {
     #[command(flatten)]
     prompt: PromptArgs,
-    /// The most tokens to generate, reasoning included [default: until a stop token or the end of the context]
+    /// The most tokens to generate, reasoning included [default: until a stop token, a plain loop or the end of the context]
     #[arg(long, value_name = "N")]
     max_new: Option<usize>,
     /// Go on past stop tokens
     #[arg(long)]
     ignore_eos: bool,
+    #[command(flatten)]
+    sampling: SamplingArgs,
     /// Report speed, reads and drafts on stderr
     #[arg(long)]
     stats: bool,
@@ -45,20 +48,39 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let options = Options { router_trace: args.router_trace.clone(), ..args.model.options() };
     let mut engine = args.model.open(&options, Extras::default())?;
     let served = engine.served();
-    let prompt = input.encode(&served)?;
+    let (prompt, guide) = input.encode(&served)?;
     let prompt_ids = prompt.ids.clone();
     let mut request = Request::new(prompt, args.max_new.unwrap_or(served.context));
     request.ignore_eos = args.ignore_eos;
-    let admitted = served.admit(request).map_err(|refusal| refusal.to_string())?;
+    request.guide = guide;
+    let mut admitted = served.admit(request).map_err(|refusal| refusal.to_string())?;
+    let sampling = args.sampling.sampling();
+    if let Some(sampling) = sampling {
+        admitted = admitted.sampled(sampling);
+    }
+    if args.max_new.is_none() && !args.ignore_eos {
+        admitted = admitted.ending_loops();
+    }
 
     let interrupted = signals::stop_flag()?;
     let mut printer = Printer::new(!args.json, &interrupted);
     let outcome = engine.generate(&admitted, &mut printer);
+    let cycle = printer.cycle;
     let reply = printer.finish()?;
     let outcome = outcome?;
 
+    if let Some(tokens) = cycle {
+        tracing::warn!("the reply was ended, as it kept repeating the same {tokens} tokens; --max-new lets it go on");
+    }
     if args.json {
-        console::print(&format!("{}\n", report::json(&prompt_ids, &outcome, &reply, args.prompt.chat)))?;
+        let mut report = report::json(&prompt_ids, &outcome, &reply, args.prompt.chat);
+        if let Some(sampling) = sampling {
+            report["seed"] = sampling.seed().into();
+        }
+        if cycle.is_some() {
+            report["finish_detail"] = "repetition".into();
+        }
+        console::print(&format!("{report}\n"))?;
     }
     if args.stats {
         console::note(&report::stats(prompt_ids.len(), &outcome));

@@ -1,7 +1,7 @@
 use std::io::{self, IsTerminal};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use deltafin_engine::{Event, Listener};
+use deltafin_engine::{Event, Listener, Notice};
 use deltafin_text::{Delta, Reply};
 
 use super::progress::PromptBar;
@@ -16,11 +16,21 @@ pub struct Printer<'a> {
     stderr_mid_line: bool,
     /// Whether stdout still has a reader.
     stdout: Result<bool>,
+    /// The length of the cycle for which the reply was cut short.
+    pub cycle: Option<usize>,
 }
 
 impl<'a> Printer<'a> {
     pub fn new(streams: bool, interrupted: &'a AtomicBool) -> Self {
-        Self { streams, interrupted, bar: None, reply: Reply::default(), stderr_mid_line: false, stdout: Ok(true) }
+        Self {
+            streams,
+            interrupted,
+            bar: None,
+            reply: Reply::default(),
+            stderr_mid_line: false,
+            stdout: Ok(true),
+            cycle: None,
+        }
     }
 
     pub fn finish(mut self) -> Result<Reply> {
@@ -74,6 +84,12 @@ impl Listener for Printer<'_> {
                 }
                 self.reply.absorb(&delta);
             }
+        }
+    }
+
+    fn notice(&mut self, notice: Notice) {
+        if let Notice::Repetition(tokens) = notice {
+            self.cycle = Some(tokens);
         }
     }
 

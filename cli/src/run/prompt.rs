@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use clap::ArgGroup;
 use deltafin_engine::Served;
-use deltafin_text::{Chat, Effort, Grammar, Prompt, Specials};
+use deltafin_text::{Chat, Effort, Grammar, Guide, Prompt, Specials};
 
 use crate::{Result, input};
 
@@ -26,6 +26,9 @@ pub struct PromptArgs {
     /// How much to think: none, minimal, low, medium, high, xhigh or max [default: max]
     #[arg(long, value_name = "E", requires = "chat")]
     reasoning_effort: Option<Effort>,
+    /// Close the reasoning after this many tokens, so that the model answers
+    #[arg(long, value_name = "N", requires = "chat")]
+    reasoning_budget: Option<usize>,
 }
 
 /// A prompt that has been read and awaits the model's tokenizer.
@@ -51,18 +54,21 @@ impl PromptArgs {
         }
         let mut chat = Chat::user(text);
         chat.set_default_effort(self.reasoning_effort.unwrap_or_default());
+        if let Some(tokens) = self.reasoning_budget {
+            chat.limit_reasoning(tokens);
+        }
         Ok(Input::Chat(Box::new(chat)))
     }
 }
 
 impl Input {
-    pub fn encode(self, served: &Served) -> Result<Prompt> {
+    pub fn encode(self, served: &Served) -> Result<(Prompt, Option<Guide>)> {
         let (codec, limit) = (&served.codec, served.token_limit());
         let ids = match self {
-            Self::Chat(chat) => return Ok(codec.render_up_to(&chat, limit)?),
+            Self::Chat(chat) => return Ok((codec.render_up_to(&chat, limit)?, codec.guide(&chat)?)),
             Self::Text(text) => codec.tokenizer().encode_up_to(&text, Specials::Allowed, limit)?,
             Self::Ids(ids) => ids,
         };
-        Ok(Prompt { ids, grammar: Grammar::Raw, landmarks: Vec::new() })
+        Ok((Prompt { ids, grammar: Grammar::Raw, landmarks: Vec::new() }, None))
     }
 }

@@ -28,8 +28,12 @@ fn fields_that_change_nothing_are_named_in_a_header() {
     assert_eq!(no_effect(json!({"temperature": null, "keep_alive": null})), None);
     let sampling = json!({"seed": -1, "stream": true, "temperature": 2, "samplers": ["top_k"], "id_slot": 0});
     assert_eq!(no_effect(sampling).unwrap(), "seed, temperature, samplers, id_slot");
-    let strict = json!({"tools": [{"type": "function", "function": {"name": "f", "strict": true}}], "keep_alive": 1});
-    assert_eq!(no_effect(strict).unwrap(), "strict, keep_alive");
+    let set = json!({"type": "object", "properties": {"a": {"type": "array", "uniqueItems": true}}});
+    let tool = json!({"type": "function", "function": {"name": "f", "strict": true, "parameters": set}});
+    assert_eq!(no_effect(json!({"tools": [tool], "keep_alive": 1})).unwrap(), "keep_alive, uniqueItems");
+    let answer = json!({"role": "assistant", "content": "{}", "parsed": {}, "cache_control": {}});
+    let echoed = json!({"messages": [answer, answer], "verbosity": "low", "prompt_cache_options": {}, "reasoning": {"summary": "auto"}});
+    assert_eq!(no_effect(echoed).unwrap(), "cache_control, parsed, verbosity, prompt_cache_options, reasoning.summary");
 
     let prompt_tokens = |body: &Value| server.whole(CHAT, body)["usage"]["prompt_tokens"].take();
     assert_eq!(

@@ -40,11 +40,9 @@ fn an_answer_fits_its_schema_with_any_drafter() {
 
 #[test]
 #[ignore = "needs DELTAFIN_GRANITE"]
-fn granite_fits_a_schema_and_refuses_tools_by_name() {
+fn granite_fits_a_schema() {
     let server = TestServer::start(&["--model", &from_environment("DELTAFIN_GRANITE")]);
     assert_is_a_verdict(&gist(&server.whole(CHAT, &with(&user("Rate the film Casablanca in JSON."), verdict()))));
-    let with_tools = with(&golden_chat("What's the weather in Oslo?")["request"], json!({"model": ""}));
-    assert_eq!(server.post(CHAT, &with_tools).error(400)["param"], "tools");
 }
 
 #[test]

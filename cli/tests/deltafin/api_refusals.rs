@@ -9,7 +9,8 @@ fn the_first_bad_field_is_named_before_any_model_work() {
     let _busy = server.occupy();
     let chat = json!({"messages": [{"role": "user", "content": "Hi"}], "stream": true});
     let completion = json!({"prompt": "def", "stream": true});
-    let schema = |schema| json!({"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}});
+    let schema =
+        |schema| json!({"response_format": {"type": "json_schema", "json_schema": {"schema": schema, "strict": true}}});
     let cases = [
         (CHAT, json!({"stop": vec!["x"; 65]}), "stop"),
         (CHAT, json!({"logprobs": 1}), "logprobs"),
@@ -74,7 +75,6 @@ fn a_body_of_too_many_values_is_refused_unparsed() {
 fn wrong_paths_methods_and_models_get_openai_errors() {
     let server = TestServer::start(&[]);
     assert_eq!(server.get("/v1/embeddings").error(404)["code"], "unknown_url");
-    assert!(text(&server.post("/v1/responses", &json!({})).error(404)["message"]).contains("`.chat()`"));
     assert_eq!(server.get("/v1/models/%ff").error(400)["type"], "invalid_request_error");
     for (answer, allowed) in [(server.get(CHAT), "POST"), (server.post("/health", &json!({})), "GET,HEAD")] {
         assert_eq!(answer.header("allow"), Some(allowed));

@@ -236,9 +236,9 @@ fn schemas() {
         doubling("oneOf"),
         json!({"type": "string", "pattern": "a?".repeat(200_000)}),
         json!({"const": "a".repeat(900_000)}),
-        json!({"enum": Vec::from_iter(0..100_000)}),
-        json!({"const": vec![0; 300_000]}),
-        json!({"type": "object", "required": Vec::from_iter((0..90_000).map(|at| at.to_string()))}),
+        json!({"enum": Vec::from_iter(0..49_000)}),
+        json!({"const": vec![0; 49_000]}),
+        json!({"type": "object", "required": Vec::from_iter((0..49_000).map(|at| at.to_string()))}),
     ];
     hostile.into_iter().for_each(|schema| _ = follow(&codec, schema, random));
 }

@@ -1,10 +1,14 @@
 //! Tests through the real binaries and real sockets. They share one test binary, as each costs a link.
 
 mod access;
+mod agent_requests;
+mod agents;
 mod api_chat;
 mod api_clients;
 mod api_completions;
+mod api_dialects;
 mod api_guided;
+mod api_infill;
 mod api_refusals;
 mod api_scores;
 mod api_shaping;
@@ -21,6 +25,7 @@ mod drives;
 mod earlier_installs;
 mod exactness;
 mod faults;
+mod field_cases;
 mod fuzz;
 mod goldens;
 mod hub_faults;
@@ -38,6 +43,8 @@ mod repairs;
 #[cfg(target_os = "linux")]
 mod request_memory;
 mod run;
+mod runaway;
+mod sampling;
 mod serve;
 mod setup;
 mod sharing;
@@ -47,4 +54,5 @@ mod soak;
 mod state_files;
 mod streaming_installs;
 mod support;
+mod template_tools;
 mod tokenize;

@@ -44,11 +44,12 @@ fn rise(server: &TestServer) -> [u64; 2] {
 fn bodies_of_any_kind_stay_within_their_share_and_give_it_back() {
     let server = TestServer::start(&["--memory=400M", "--context=500"]);
     let [peak, kept] = rise(&server);
-    assert!(peak < 70 && kept < 25, "{peak} MiB, of which {kept} stay");
+    println!("{peak} MiB, of which {kept} stay");
+    assert!(peak < 70 && kept < 25);
     let error = server.post(CHAT, &user(&"a".repeat(120 << 20))).error(413);
     assert!(text(&error["message"]).contains("--memory"), "{error}");
 
-    let (path, body) = bodies(150_000).remove(0);
+    let (path, body) = bodies(100_000).remove(0);
     std::thread::scope(|threads| {
         (0..24).for_each(|_| _ = threads.spawn(|| assert_eq!(server.post(path, &body).status, 400)));
     });

@@ -9,8 +9,9 @@ use deltafin_server::{Server, Settings, Timings};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::support::apis::{folded_message, folded_response};
 use crate::support::chats::golden_chat;
-use crate::support::{Answer, CHAT, COMPLETIONS, Http, assert_fits, joined, with};
+use crate::support::{Answer, CHAT, COMPLETIONS, Http, MESSAGES, RESPONSES, assert_fits, joined, with};
 
 fn start(model_name: Option<String>) -> (Server, Http, TempDir) {
     start_with(model_name, Options::default(), Duration::from_millis(20))
@@ -65,6 +66,42 @@ fn queued_replies_are_kept_alive_and_then_answered() {
     assert!(streamed.starts_with("Hello!"));
     assert_eq!(joined(&completion.chunks("CompletionChunk"), 0, "/finish_reason"), "length");
     assert_eq!(whole.json("ChatCompletion")["choices"][0]["message"]["content"], streamed);
+}
+
+#[test]
+fn the_other_apis_are_kept_alive_by_events_that_their_clients_count() {
+    let (_server, http, _root) = start(None);
+    let busy = http.occupy();
+    let start = |path, body: Value| {
+        let mut answer = http.post(path, &with(&body, json!({"stream": true})));
+        let events = Vec::from_iter((0..5).map(|_| answer.named_event().unwrap()));
+        (answer, events)
+    };
+    let (response, waiting) = start(RESPONSES, json!({"input": "Hello!"}));
+    let (thinking, before_thinking) = start(MESSAGES, hello());
+    let (direct, before_text) = start(MESSAGES, with(&hello(), json!({"thinking": {"type": "disabled"}})));
+    assert!(waiting[1..].iter().all(|event| event["type"] == "response.in_progress"));
+    assert_eq!(before_thinking[4]["delta"], json!({"type": "thinking_delta", "thinking": ""}));
+    assert_eq!(before_text[4]["delta"], json!({"type": "text_delta", "text": ""}));
+
+    drop(busy);
+    let response = folded_response(&[waiting, response.all_events(RESPONSES)].concat());
+    let message = folded_message(&[before_thinking, thinking.all_events(MESSAGES)].concat());
+    assert_eq!(message["content"][1]["text"], response["output"][1]["content"][0]["text"]);
+    assert_eq!(folded_message(&[before_text, direct.all_events(MESSAGES)].concat())["content"][1], Value::Null);
+}
+
+#[test]
+fn the_other_apis_end_a_failed_reply_in_their_own_shapes() {
+    let (server, http, _root) = start(None);
+    let _busy = http.occupy();
+    let response = http.post(RESPONSES, &json!({"input": "Hello!", "stream": true}));
+    let message = http.post(MESSAGES, &with(&hello(), json!({"stream": true})));
+    let whole = http.post(MESSAGES, &hello());
+    server.stop();
+    assert_eq!(folded_response(&response.all_events(RESPONSES))["error"]["code"], "server_error");
+    assert_eq!(message.all_events(MESSAGES).last().unwrap()["error"]["type"], "api_error");
+    assert_eq!(whole.json("MessageError")["error"]["type"], "api_error");
 }
 
 #[test]

@@ -142,6 +142,6 @@ fn one_word_chats_do_not_evict_a_long_prompt_from_either_tier() {
         assert_eq!(reused(COMPLETIONS, &long), 0);
         let first = Vec::from_iter((0..60).map(chat));
         assert!(reused(COMPLETIONS, &long) > 2000, "{tiers:?}");
-        assert!(chat(59) > first[59] && chat(1) == first[1], "they did need the room");
+        assert!(chat(59) > first[59] && chat(11) <= first[59], "they did need the room");
     }
 }

@@ -6,7 +6,7 @@ mod layer;
 use std::path::Path;
 use std::sync::Arc;
 
-use deltafin_kernels::{Buffer, Device, best_token};
+use deltafin_kernels::{Buffer, Device, Sampling, best_token};
 use deltafin_kv::{RowCache, Sequence};
 use deltafin_storage::{CacheRoom, Manifest, Residency, Store, Trunk, Weight};
 use deltafin_verifier::{Model, Module, Ops, Shape};
@@ -83,6 +83,7 @@ impl DSparkBlueprint {
             trunk: Arc::new(trunk),
             identity: self.identity,
             waiting: Vec::new(),
+            sampling: None,
         })
     }
 }
@@ -101,6 +102,7 @@ pub struct DSpark {
     identity: u64,
     /// The joined taps of the positions that follow the sequence's drafter rows.
     waiting: Vec<Buffer>,
+    sampling: Option<Sampling>,
 }
 
 impl DSpark {
@@ -128,11 +130,19 @@ impl DSpark {
             layer.forward(ops, dims, cache, &at, &mut stream)?;
         }
         let states = ops.norm(self.weights.norm, &ops.device.rows(&stream, 0..limit.min(BLOCK))?, dims.epsilon)?;
-        self.choose_in_turn(ops, &states, &model.head(&states)?, anchor)
+        self.choose_in_turn(ops, &states, &model.head(&states)?, anchor, position + 1)
     }
 
-    /// The rows were computed together, so a low-rank term tells each which token came before it.
-    fn choose_in_turn(&self, ops: Ops, states: &Buffer, head: &Buffer, anchor: u32) -> Result<Proposal> {
+    /// The rows were computed together, so a low-rank term tells each which token came before it. The first
+    /// guess is for `position`.
+    fn choose_in_turn(
+        &self,
+        ops: Ops,
+        states: &Buffer,
+        head: &Buffer,
+        anchor: u32,
+        position: usize,
+    ) -> Result<Proposal> {
         let (device, weights, mut proposal) = (ops.device, &self.weights, Proposal::default());
         let bias = device.download(&device.embed(&ops.lease(weights.confidence_bias)?, &[0])?)?[0];
         for row in 0..states.rows() {
@@ -143,10 +153,11 @@ impl DSpark {
             let logits = device.download(&logits)?;
             let evidence = device.join(&[&device.rows(states, row..row + 1)?, &before], 1)?;
             let log_odds = device.download(&ops.linear(weights.confidence, &evidence)?)?[0] + bias;
-            proposal
-                .draft
-                .tokens
-                .push(best_token(&logits).filter(|_| !log_odds.is_nan()).ok_or(DraftError::NotANumber)?);
+            let token = match self.sampling {
+                Some(sampling) => sampling.choose(&logits, position + row),
+                None => best_token(&logits),
+            };
+            proposal.draft.tokens.push(token.filter(|_| !log_odds.is_nan()).ok_or(DraftError::NotANumber)?);
             proposal.draft.confidence.push(1.0 / (1.0 + (-log_odds).exp()));
             proposal.logits.push(logits);
         }
@@ -162,11 +173,16 @@ impl Drafter for DSpark {
             trunk: self.trunk.clone(),
             identity: self.identity,
             waiting: Vec::new(),
+            sampling: None,
         }))
     }
 
     fn begin(&mut self, _: &[u32]) {
         self.waiting.clear();
+    }
+
+    fn sample_with(&mut self, sampling: Option<Sampling>) {
+        self.sampling = sampling;
     }
 
     fn propose(&mut self, ask: Ask) -> Result<Draft> {

@@ -10,7 +10,7 @@ pub struct Healer {
     sorted: Vec<u32>,
 }
 
-fn is_ordinary(tokenizer: &Tokenizer, id: u32) -> bool {
+pub fn is_ordinary(tokenizer: &Tokenizer, id: u32) -> bool {
     !tokenizer.is_special(id) && !tokenizer.token_bytes(id).is_empty()
 }
 

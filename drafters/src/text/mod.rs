@@ -6,10 +6,10 @@ mod transcript;
 
 use std::ops::ControlFlow;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Instant;
 
-use deltafin_kernels::Device;
+use deltafin_kernels::{Device, Sampling};
 use deltafin_kv::{Keep, LayerShape, Sequence};
 use deltafin_storage::Store;
 use deltafin_text::{Codec, Tokenizer};
@@ -78,6 +78,8 @@ impl TextBlueprint {
             healer: Arc::new(Healer::new(&self.tokenizer)),
             tokenizer: Arc::new(self.tokenizer),
             speller: Arc::new(Speller::new(target)),
+            sampling: None,
+            noise_ids: Arc::default(),
             step_seconds: f64::NAN,
             row_seconds: f64::NAN,
             caught_up_in: 0.0,
@@ -100,12 +102,25 @@ pub struct TextDrafter {
     healer: Arc<Healer>,
     speller: Arc<Speller>,
     transcript: Transcript,
+    sampling: Option<Sampling>,
+    /// For each of its tokens, the model's of the same bytes. Made when first needed.
+    noise_ids: Arc<OnceLock<Vec<u32>>>,
     step_seconds: f64,
     row_seconds: f64,
     caught_up_in: f64,
 }
 
 impl TextDrafter {
+    /// Its next token and the chance of that, if the model's next is at `position`. `None` where the text ends.
+    fn choose(&self, logits: &[f32], debt: &[u8], position: usize) -> Result<Option<(u32, f32)>> {
+        let Some(sampling) = self.sampling.filter(|_| debt.is_empty()) else {
+            return self.healer.choose(&self.tokenizer, logits, debt);
+        };
+        let ids = self.noise_ids.get_or_init(|| self.speller.equivalents(&self.tokenizer, self.vocab));
+        let choice = sampling.guess(logits, position, |id| ids[id as usize]).ok_or(DraftError::NotANumber)?;
+        Ok(healing::is_ordinary(&self.tokenizer, choice.0).then_some(choice))
+    }
+
     /// The logits after each of the last `rows` ids. Re-encoding can change earlier ids, so the cache is kept as far as
     /// its ids are equal, whatever the lengths.
     fn logits_after(&mut self, ids: &[u32], rows: usize, watch: Watch) -> Result<Vec<f32>> {
@@ -146,8 +161,13 @@ impl Drafter for TextDrafter {
             healer: self.healer.clone(),
             speller: self.speller.clone(),
             transcript: Transcript::new(self.window),
+            noise_ids: self.noise_ids.clone(),
             ..*self
         }))
+    }
+
+    fn sample_with(&mut self, sampling: Option<Sampling>) {
+        self.sampling = sampling;
     }
 
     fn propose(&mut self, ask: Ask) -> Result<Draft> {
@@ -169,7 +189,8 @@ impl Drafter for TextDrafter {
         let ahead = self.logits_after(&known, known.len() + 1 - ids.len(), ask.watch)?;
         let (mut logits, mut draft) = (ahead[..vocab].to_vec(), Draft::default());
         for _ in 0..self.max_steps {
-            let Some((id, chance)) = self.healer.choose(&self.tokenizer, &logits, &debt)? else { break };
+            let position = ask.history.len() + draft.tokens.len();
+            let Some((id, chance)) = self.choose(&logits, &debt, position)? else { break };
             let bytes = self.tokenizer.token_bytes(id);
             let owed = debt.drain(..debt.len().min(bytes.len())).len();
             written.push(&bytes[owed..], chance);

@@ -38,6 +38,13 @@ impl Speller {
         self.target.tokenizer()
     }
 
+    /// For each of the `vocab` ids of another tokenizer, the model's token of the same bytes, or an id that it lacks.
+    pub fn equivalents(&self, other: &Tokenizer, vocab: usize) -> Vec<u32> {
+        let own = self.tokenizer();
+        let by_bytes: HashMap<_, _> = (0..own.vocab_size() as u32).map(|id| (own.token_bytes(id), id)).collect();
+        (0..vocab as u32).map(|id| by_bytes.get(other.token_bytes(id)).copied().unwrap_or(u32::MAX - id)).collect()
+    }
+
     /// Ends before the first byte that is not part of a whole character.
     pub fn spell(&self, written: &Written) -> Result<Draft> {
         let (mut tokens, mut rest) = (Vec::new(), written.bytes.as_slice());

@@ -11,6 +11,7 @@ use deltafin_verifier::Model;
 
 use crate::output::Output;
 use crate::policy::{Choice, Effort, Policy, PolicyFile, RequestState};
+use crate::request::Task;
 use crate::stats::PREDICTION;
 use crate::{DrafterStats, Request};
 use slot::Fork;
@@ -94,12 +95,12 @@ impl Drafting {
 
     /// Gives a request the forks that it lacks, as far as their bytes `fit`. One that reads the model's passes can't
     /// join later, so it is always given.
-    pub fn equip(&mut self, drafters: &mut Drafters, request: &Request, fit: impl Fn(u64) -> bool) {
+    pub fn equip(&mut self, drafters: &mut Drafters, request: &Task, fit: impl Fn(u64) -> bool) {
         let mut bytes = 0;
         for (slot, fork) in self.each(drafters).filter(|(_, fork)| fork.drafter.is_none()) {
             let more = slot.bytes_to_lend();
             if more == 0 || !slot.taps.is_empty() || fit(bytes + more) {
-                slot.lend(fork, &request.prediction);
+                slot.lend(fork, request);
                 bytes += more;
             }
         }

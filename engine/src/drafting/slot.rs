@@ -7,6 +7,7 @@ use deltafin_verifier::ModelError;
 
 use crate::DrafterStats;
 use crate::error::catch_panic;
+use crate::request::Task;
 
 pub struct Slot {
     pub name: String,
@@ -58,12 +59,13 @@ impl Slot {
         if self.is_spare_used || self.lent == 0 { 0 } else { self.fork_bytes }
     }
 
-    pub fn lend(&mut self, fork: &mut Fork, prediction: &[u32]) {
+    pub fn lend(&mut self, fork: &mut Fork, request: &Task) {
         let Some(mut drafter) = self.spare.take() else { return };
         self.spare = drafter.fork();
         self.is_spare_used = false;
         self.lent += 1;
-        drafter.begin(prediction);
+        drafter.begin(&request.prediction);
+        drafter.sample_with(request.sampling);
         fork.drafter = Some(drafter);
     }
 

@@ -5,13 +5,16 @@ use std::rc::Rc;
 
 use deltafin_text::{Codec, Delta, Ending, Grammar, OutputParser, StopStrings};
 
-use crate::{Event, Listener, Request, Scored};
+use super::lines::LineLimits;
+use crate::request::Task;
+use crate::{Event, Listener, Notice, Scored};
 
 pub struct Delivery<'a> {
-    request: Rc<Request>,
+    request: Rc<Task>,
     codec: &'a Codec,
     parser: OutputParser,
     stops: StopStrings,
+    pub lines: LineLimits,
     /// Bytes of content that the parser has given, and that the client has.
     written: usize,
     released: usize,
@@ -20,13 +23,18 @@ pub struct Delivery<'a> {
     echo_is_due: bool,
     pub reasoning_tokens: usize,
     pub called_a_tool: bool,
+    /// Whether an answer or a call has begun.
+    pub has_answered: bool,
 }
 
 impl<'a> Delivery<'a> {
-    pub fn new(request: Rc<Request>, codec: &'a Codec) -> Self {
+    pub fn new(request: Rc<Task>, codec: &'a Codec) -> Self {
+        let grammar = request.prompt.grammar;
         Self {
             codec,
-            parser: codec.parser(request.prompt.grammar),
+            parser: request.guide.as_ref().map_or_else(|| codec.parser(grammar), |guide| guide.parser(grammar)),
+            lines: LineLimits::new(request.least_indent, request.line_patience),
+            has_answered: false,
             stops: StopStrings::new(&request.stop),
             written: 0,
             released: 0,
@@ -73,14 +81,16 @@ impl<'a> Delivery<'a> {
         let mut deltas = Vec::new();
         self.parser.finish(ending, &mut deltas);
         self.deliver(deltas, listener);
-        if !self.stops.found() {
-            self.written = usize::MAX;
-            self.release_all(listener);
+        if let Some(stop) = self.stops.which() {
+            return listener.notice(Notice::StopString(stop.into()));
         }
+        self.written = usize::MAX;
+        self.release_all(listener);
     }
 
     fn deliver(&mut self, deltas: Vec<Delta>, listener: &mut dyn Listener) {
         for delta in deltas {
+            self.has_answered |= !matches!(delta, Delta::Reasoning(_));
             match delta {
                 _ if self.stops.found() => {}
                 Delta::Content(text) => {
@@ -88,6 +98,7 @@ impl<'a> Delivery<'a> {
                     let text = self.stops.push(&text);
                     self.release(self.released + text.len(), text, listener);
                 }
+                Delta::CallStart { .. } | Delta::CallArguments { .. } if self.request.drops_calls => {}
                 // A model that doesn't close its call ends it by opening the next.
                 Delta::CallStart { index: 1.., .. } | Delta::CallArguments { index: 1.., .. }
                     if self.request.single_call => {}
@@ -110,6 +121,7 @@ impl<'a> Delivery<'a> {
         while let Some((_, token)) = self.held.pop_front_if(|(start, _)| *start < end) {
             listener.event(Event::ContentScore(token));
         }
+        let text = self.lines.push(text);
         if !text.is_empty() {
             listener.event(Event::Delta(Delta::Content(text)));
         }

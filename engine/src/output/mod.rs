@@ -1,7 +1,9 @@
 //! From rows of logits to tokens and text, and when to stop.
 
+mod cycles;
 mod delivery;
 mod digest;
+mod lines;
 mod sampler;
 mod unfinished;
 
@@ -12,7 +14,9 @@ use deltafin_text::{Codec, Ending};
 
 use crate::events::Caller;
 use crate::memo::Transcript;
-use crate::{EngineError, Event, Finish, Outcome, Request, Result, Scored, Stats, Token};
+use crate::request::Task;
+use crate::{EngineError, Event, Finish, Notice, Outcome, Result, Scored, Stats, Token};
+use cycles::Cycles;
 use delivery::Delivery;
 use digest::Digest;
 use sampler::{Sampler, score};
@@ -20,7 +24,7 @@ pub use unfinished::Unfinished;
 
 pub struct Output<'a> {
     pub caller: Box<dyn Caller + 'a>,
-    pub request: Rc<Request>,
+    pub request: Rc<Task>,
     /// The prompt, then all that has been generated.
     history: Vec<u32>,
     transcript: Transcript,
@@ -31,10 +35,15 @@ pub struct Output<'a> {
     is_digest_whole: bool,
     /// Where in the history the answer starts, once any reasoning is over.
     answer_start: Option<usize>,
+    /// The history's length when the first text or call came after some reasoning.
+    reasoned_until: Option<usize>,
+    cycles: Cycles,
+    /// The length of the cycle that has cut the reply short.
+    cycle: Option<usize>,
 }
 
 impl<'a> Output<'a> {
-    pub fn new(request: Rc<Request>, codec: &'a Codec, caller: Box<dyn Caller + 'a>) -> Self {
+    pub fn new(request: Rc<Task>, codec: &'a Codec, caller: Box<dyn Caller + 'a>) -> Self {
         let first = Scored { id: request.prompt.ids[0], logprob: None, top: Vec::new() };
         let prompt = Vec::from_iter(request.scores_prompt().then_some(first));
         let delivery = Delivery::new(request.clone(), codec);
@@ -45,6 +54,9 @@ impl<'a> Output<'a> {
             stop_tokens: if request.ignore_eos { &[] } else { codec.stop_tokens() },
             sampler: Sampler::new(&request),
             answer_start: delivery.in_answer().then_some(request.prompt.ids.len()),
+            reasoned_until: None,
+            cycles: Cycles::default(),
+            cycle: None,
             delivery,
             digest: Digest::default(),
             is_digest_whole: true,
@@ -57,7 +69,13 @@ impl<'a> Output<'a> {
         self.adopt_scores(&before.prompt);
         self.is_digest_whole = digest.is_some() || before.reply.is_empty();
         self.digest = digest.unwrap_or_default();
-        before.reply.iter().take(self.request.max_new).try_for_each(|token| self.emit(token.clone(), false))
+        for token in &before.reply {
+            if self.room() == 0 {
+                break;
+            }
+            self.emit(token.clone(), false)?;
+        }
+        Ok(())
     }
 
     /// Takes the scores of the prompt's first tokens from another request that began with them.
@@ -94,7 +112,13 @@ impl<'a> Output<'a> {
 
     /// How many more tokens may come.
     pub fn room(&self) -> usize {
-        if self.transcript.ended { 0 } else { self.request.max_new - self.transcript.reply.len() }
+        let is_over = self.transcript.ended || self.cycle.is_some() || self.delivery.lines.is_reached;
+        if is_over { 0 } else { self.request.max_new - self.transcript.reply.len() }
+    }
+
+    /// Whether all but the newest token is reasoning and tags, which a client sends back as they were.
+    pub fn has_just_reasoned(&self) -> bool {
+        self.reasoned_until == Some(self.history.len())
     }
 
     /// The first row of the history whose logits are still needed.
@@ -135,7 +159,8 @@ impl<'a> Output<'a> {
 
     /// Emits the model's choice, and says whether it is the one that was drafted for this position.
     pub fn choose(&mut self, logits: &[f32], draft: Option<u32>) -> Result<bool> {
-        let id = self.sampler.choose(logits)?.ok_or(EngineError::NotANumber { position: self.history.len() })?;
+        let position = self.history.len();
+        let id = self.sampler.choose(logits, position)?.ok_or(EngineError::NotANumber { position })?;
         self.digest.update(bytemuck::cast_slice(logits));
         self.emit(score(logits, id, self.request.top_logprobs), draft == Some(id))?;
         Ok(draft == Some(id))
@@ -152,6 +177,12 @@ impl<'a> Output<'a> {
         self.transcript.reply.push(token);
         self.transcript.ended = self.stop_tokens.contains(&id) || self.sampler.is_over() || self.delivery.is_over();
         self.answer_start = self.answer_start.or(self.delivery.in_answer().then_some(self.history.len()));
+        if self.delivery.has_answered && self.delivery.reasoning_tokens > 0 {
+            self.reasoned_until.get_or_insert(self.history.len());
+        }
+        if self.request.ends_loops && !self.transcript.ended {
+            self.cycle = self.cycles.observe(&self.history[self.request.prompt.ids.len()..]);
+        }
         Ok(())
     }
 
@@ -159,7 +190,10 @@ impl<'a> Output<'a> {
         let ended = self.transcript.ended;
         self.delivery.echo_once(&self.transcript.prompt, &mut *self.caller);
         self.delivery.finish(if ended { Ending::StopToken } else { Ending::CutShort }, &mut *self.caller);
-        let finish = match ended {
+        if let Some(len) = self.cycle {
+            self.caller.notice(Notice::Repetition(len));
+        }
+        let finish = match ended || self.delivery.lines.is_reached {
             true if self.delivery.called_a_tool => Finish::ToolCalls,
             true => Finish::Stop,
             false if !self.is_complete() => Finish::Cancelled,

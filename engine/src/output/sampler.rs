@@ -1,29 +1,36 @@
-//! Which token a row of logits yields: the best, after the request's biases, of those that its guide allows.
+//! Which token a row of logits yields: the best or a drawn one, after the request's biases, of those that its guide allows.
 
 use std::collections::HashMap;
 
-use deltafin_kernels::{best_token, log_sum_exp};
+use deltafin_kernels::{Sampling, best_token, log_sum_exp};
 use deltafin_text::Guide;
 
-use crate::{Bias, Request, Result, Scored};
+use crate::request::Task;
+use crate::{Bias, Result, Scored};
 
 pub struct Sampler {
     bias: Bias,
     /// How often each token has been generated, if that is penalised.
     counts: HashMap<u32, u32>,
     guide: Option<Guide>,
+    sampling: Option<Sampling>,
 }
 
 impl Sampler {
-    pub fn new(request: &Request) -> Self {
-        Self { bias: request.bias.clone(), counts: HashMap::new(), guide: request.guide.clone() }
+    pub fn new(request: &Task) -> Self {
+        Self {
+            bias: request.bias.clone(),
+            counts: HashMap::new(),
+            guide: request.guide.clone(),
+            sampling: request.sampling,
+        }
     }
 
     /// `None` if the logits are not numbers.
-    pub fn choose(&mut self, logits: &[f32]) -> Result<Option<u32>> {
+    pub fn choose(&mut self, logits: &[f32], position: usize) -> Result<Option<u32>> {
         let plain = best_token(logits);
-        let unbiased = self.bias.tokens.is_empty() && self.counts.is_empty();
-        if plain.is_none_or(|id| unbiased && self.guide.as_mut().is_none_or(|guide| guide.allows(id))) {
+        let is_plain = self.sampling.is_none() && self.bias.tokens.is_empty() && self.counts.is_empty();
+        if plain.is_none_or(|id| is_plain && self.guide.as_mut().is_none_or(|guide| guide.allows(id))) {
             return Ok(plain);
         }
         let mut logits = logits.to_vec();
@@ -34,7 +41,7 @@ impl Sampler {
             logits[id as usize] -= count as f32 * self.bias.frequency_penalty + self.bias.presence_penalty;
         }
         self.guide.as_mut().map(|guide| guide.mask(&mut logits)).transpose()?;
-        Ok(best_token(&logits))
+        Ok(self.sampling.map_or_else(|| best_token(&logits), |sampling| sampling.choose(&logits, position)))
     }
 
     pub fn push(&mut self, id: u32) -> Result<()> {

@@ -3,11 +3,12 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::Client;
-use crate::{Event, Finish, Listener, Outcome, Result};
+use crate::{Event, Finish, Listener, Notice, Outcome, Result};
 
 #[derive(Default)]
 struct Backlog {
     events: Vec<Event>,
+    notices: Vec<Notice>,
     result: Option<Result<Outcome>>,
 }
 
@@ -23,6 +24,7 @@ impl InOrder {
     fn deliver(&mut self) {
         while let Some(backlog) = self.backlogs.get_mut(self.current).filter(|_| !self.has_stopped) {
             backlog.events.drain(..).for_each(|event| self.client.event(event));
+            backlog.notices.drain(..).for_each(|notice| self.client.notice(notice));
             let Some(result) = backlog.result.take() else { return };
             self.has_stopped = !result.as_ref().is_ok_and(|outcome| outcome.finish != Finish::Cancelled);
             self.current += 1;
@@ -52,6 +54,12 @@ impl Listener for Part {
     fn event(&mut self, event: Event) {
         let mut whole = self.whole();
         whole.backlogs[self.index].events.push(event);
+        whole.deliver();
+    }
+
+    fn notice(&mut self, notice: Notice) {
+        let mut whole = self.whole();
+        whole.backlogs[self.index].notices.push(notice);
         whole.deliver();
     }
 

@@ -6,7 +6,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use super::{Client, Load, QueueFull};
 use crate::events::Caller;
-use crate::{Admitted, Event, Listener, Outcome, Result};
+use crate::{Admitted, Event, Listener, Notice, Outcome, Result};
 
 pub type Entry = (Admitted, Box<dyn Client>);
 
@@ -162,6 +162,10 @@ impl Listener for Turn<'_> {
             self.update(|submission| submission.has_begun = true);
         }
         self.client.event(event);
+    }
+
+    fn notice(&mut self, notice: Notice) {
+        self.client.notice(notice);
     }
 
     fn cancelled(&self) -> bool {

@@ -8,7 +8,8 @@ use std::thread::JoinHandle;
 
 use crate::memo::Replies;
 use crate::runner::{PassObserver, Runner};
-use crate::{Admitted, Engine, Listener, Outcome, Pass, Result, Served};
+use crate::seeds::Seeds;
+use crate::{Admitted, Engine, Listener, Outcome, Pass, Result, SeedClaim, Served};
 use line::{Entry, Shared};
 
 /// A guide recurses as deeply as its schema. What isn't touched takes no memory.
@@ -71,6 +72,7 @@ pub struct Queue {
     shared: Arc<Shared>,
     places: usize,
     replies: Replies,
+    seeds: Arc<Seeds>,
     served: Arc<Served>,
     lasting_fault: Arc<OnceLock<String>>,
 }
@@ -88,6 +90,7 @@ impl Queue {
             shared: shared.clone(),
             places,
             replies: engine.replies.clone(),
+            seeds: engine.seeds.clone(),
             served: engine.served(),
             lasting_fault: engine.lasting_fault.clone(),
         };
@@ -120,6 +123,11 @@ impl Queue {
             client.finished(result);
         }
         Ok(Submitted::Recalled)
+    }
+
+    /// A seed for sampled requests that name none: a fresh one, unless the same requests were left unfinished.
+    pub fn claim_seed(&self, requests: &[Admitted]) -> SeedClaim {
+        self.seeds.claim(requests)
     }
 
     /// What `submit` submits starts together, once it has returned.

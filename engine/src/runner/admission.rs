@@ -8,7 +8,6 @@ use super::Runner;
 use super::branching::Branch;
 use crate::Result;
 use crate::generation::{OpenPass, Stage};
-use crate::landmarks::marks;
 use crate::plan::{CHUNK_ROWS, Usage, largest};
 
 /// Room that is kept for each running reply to grow by, so that a newcomer doesn't push it out at once.
@@ -122,7 +121,7 @@ impl Runner<'_> {
         let own = Usage::bytes(tokens as u64 * pools.sizes.per_token) + copies(states);
 
         let needed = self.usage_beside(index) + own + Usage::prompt(wanted, false);
-        let landmarks = marks(&generation.landmarks, &(start..start + wanted), self.engine.prefixes.per_pass()).len();
+        let landmarks = generation.landmarks.marks(&(start..start + wanted), self.engine.prefixes.per_pass()).len();
         let marks = largest(landmarks, |marks| marks <= FIRM_MARKS || pools.fits_easily(needed, copies(marks)));
         let own = own + copies(marks);
         let (rows, offloads) = self.fit_rows(index, wanted, own, branch.is_none())?;
@@ -168,7 +167,14 @@ impl Runner<'_> {
         self.engine.prefixes.catch_up();
         let origin = chunk.branch.map(|branch| self.branch_off(index, branch)).transpose()?;
         let generation = &mut self.generations[index];
-        let marks = marks(&generation.landmarks, &chunk.rows, chunk.marks);
+        if !std::mem::replace(&mut generation.is_known, true) {
+            let prompt = &generation.output.request.prompt.ids;
+            if let Some(notice) = self.engine.recent.reread(prompt, chunk.rows.start) {
+                generation.output.caller.notice(notice);
+            }
+            self.engine.recent.keep(prompt);
+        }
+        let marks = generation.landmarks.marks(&chunk.rows, chunk.marks);
         let sequence = generation.sequence.as_ref().expect("it has resumed");
         let tokens = &generation.output.history()[chunk.rows];
         let mut segment = self.engine.model.new_segment(sequence, tokens, Keep::Marking(&marks));

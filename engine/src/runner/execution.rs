@@ -159,7 +159,7 @@ impl Runner<'_> {
         let vocab = self.served.vocab;
         let generation = &mut self.generations[index];
         if !generation.cost.own.is_prompt {
-            let kept = generation.verify(logits, vocab)?;
+            let kept = generation.verify(self.engine, logits, vocab)?;
             return generation.commit(self.engine, kept);
         }
         logits.chunks(vocab).try_for_each(|row| generation.output.read_row(row))?;

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use deltafin_engine::{Event, Pass};
 
+use crate::dialect::Endpoint;
 use log::Log;
 use metrics::Metrics;
 pub use metrics::metrics;
@@ -93,7 +94,7 @@ impl Monitor {
         if let Some(log) = self.log.as_ref().filter(|_| !record.is_routine()) {
             log.write(&record);
         }
-        if record.route.ends_with("/completions") {
+        if Endpoint::at(&record.route).is_some() {
             remember(&mut self.live().requests, record);
         }
     }

@@ -6,12 +6,14 @@ use std::time::Instant;
 use axum::extract::{MatchedPath, Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
-use deltafin_engine::{EngineError, Event, Outcome};
+use deltafin_engine::{EngineError, Event, Notice, Outcome};
+use deltafin_text::Outline;
 use serde::Serialize;
 
 use super::Monitor;
 use crate::app::{App, unix_seconds};
-use crate::error::ErrorCode;
+use crate::error::ApiError;
+use crate::job::REPETITION;
 
 #[derive(Clone, Default, Serialize)]
 pub struct Record {
@@ -35,9 +37,17 @@ pub struct Record {
 #[derive(Clone, Default, Serialize)]
 pub struct Work {
     pub finish: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub finish_detail: Option<&'static str>,
     pub memo: bool,
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
+    /// About how many were read although a recent request had them, if that is many.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reread_tokens: Option<usize>,
+    /// The part of the request in which the two first differ.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first_difference: Option<String>,
     pub completion_tokens: usize,
     pub drafted: usize,
     pub accepted: usize,
@@ -73,7 +83,7 @@ pub async fn track(State(app): State<Arc<App>>, mut request: Request, next: Next
     let response = next.run(request).await;
     let mut record = log.record();
     record.status = response.status().as_u16();
-    record.code = record.code.or(response.extensions().get().and_then(|&ErrorCode(code)| code));
+    record.code = record.code.or(response.extensions().get().and_then(|error: &ApiError| error.code));
     drop(record);
     response
 }
@@ -133,6 +143,19 @@ impl RequestLog {
             _ => return,
         }
         self.monitor.hear(&record, choice, event);
+    }
+
+    pub fn note(&self, notice: &Notice, outline: &Outline) {
+        let mut record = self.record();
+        match (notice, &mut record.work) {
+            (Notice::Reread { tokens, parted_at, .. }, Some(work)) => {
+                *work.reread_tokens.get_or_insert(0) += tokens;
+                let part = |at| outline.part_at(at).map_or_else(|| format!("token {at}"), String::from);
+                work.first_difference = work.first_difference.take().or(parted_at.map(part));
+            }
+            (Notice::Repetition(_), Some(work)) => work.finish_detail = Some(REPETITION),
+            _ => {}
+        }
     }
 
     pub fn finish(&self, choice: usize, result: &Result<Outcome, EngineError>) {

@@ -5,28 +5,56 @@ use deltafin_openapi::{RequestSchema, Violation, drop_nulls};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
+use super::surrogates;
 use crate::app::App;
 use crate::error::ApiError;
 
+/// The lists that hold messages, their parts and their calls.
+const LISTS: [&str; 6] = ["messages", "input", "system", "content", "output", "tool_calls"];
+/// Keys and types in them that reach the prompt. Some are also top-level fields, which is what ignoring them is meant for.
+const READ_INSIDE: [&str; 17] = [
+    "arguments",
+    "content",
+    "function",
+    "function_call",
+    "id",
+    "input",
+    "message",
+    "name",
+    "output",
+    "reasoning",
+    "role",
+    "summary",
+    "text",
+    "thinking",
+    "tool",
+    "tools",
+    "type",
+];
+
 /// A request's fields in the order sent, less the null and the ignored ones.
 pub struct Body<'a> {
-    source: &'a str,
+    source: Cow<'a, str>,
     fields: Map<String, Value>,
     ignored: Vec<String>,
+    /// The ignored keys and types of parts that its messages had.
+    pub dropped_inside: Vec<String>,
 }
 
 impl<'a> Body<'a> {
     pub fn parse(bytes: &'a [u8], ignored_fields: &[String]) -> Result<Self, ApiError> {
         let source =
             str::from_utf8(bytes).map_err(|error| ApiError::invalid(format!("the body is not UTF-8: {error}")))?;
-        let source = source.trim_start_matches('\u{feff}');
-        let mut value = serde_json::from_str(source).map_err(not_json)?;
+        let source = surrogates::mend(source.trim_start_matches('\u{feff}'));
+        let mut value = serde_json::from_str(&source).map_err(not_json)?;
         drop_nulls(&mut value);
         let Value::Object(mut fields) = value else {
             return Err(ApiError::invalid("the body must be a JSON object"));
         };
         let ignored = ignored_fields.iter().filter(|&name| fields.shift_remove(name).is_some()).cloned().collect();
-        Ok(Self { source, fields, ignored })
+        let is_dropped = |name: &&String| !READ_INSIDE.contains(&name.as_str()) && drop_inside(&mut fields, name);
+        let dropped_inside = ignored_fields.iter().filter(is_dropped).cloned().collect();
+        Ok(Self { source, fields, ignored, dropped_inside })
     }
 
     /// Refuses the first bad field.
@@ -50,37 +78,52 @@ impl<'a> Body<'a> {
     }
 
     /// The body as it was spelt, less the ignored fields: a tool's nulls and long numbers must reach the prompt.
-    pub fn text(&self) -> Result<Cow<'a, str>, ApiError> {
+    pub fn text(&self) -> Result<Cow<'_, str>, ApiError> {
         if self.ignored.is_empty() {
-            return Ok(self.source.into());
+            return Ok(Cow::Borrowed(&self.source));
         }
-        let mut fields: HashMap<String, &RawValue> = serde_json::from_str(self.source).map_err(not_json)?;
-        fields.retain(|name, _| !self.ignored.contains(name));
-        Ok(serde_json::to_string(&fields).map_err(not_json)?.into())
+        Ok(serde_json::to_string(&self.spelt_fields()?).map_err(not_json)?.into())
     }
 
-    /// Read as floats because `8.0` and `1e30` are integers in JSON Schema; the cast saturates.
-    pub fn token_limits(&self) -> impl Iterator<Item = usize> {
-        let names = ["max_tokens", "max_completion_tokens", "n_predict"];
-        names.into_iter().filter_map(|name| self.get(name).as_f64()).map(|limit| limit as usize)
+    /// The same with another value for one field.
+    pub fn text_with(&self, name: &str, json: &str) -> Result<String, ApiError> {
+        let mut fields = self.spelt_fields()?;
+        fields.insert(name.into(), serde_json::from_str(json).map_err(not_json)?);
+        serde_json::to_string(&fields).map_err(not_json)
+    }
+
+    fn spelt_fields(&self) -> Result<HashMap<String, &RawValue>, ApiError> {
+        let mut fields: HashMap<String, &RawValue> = serde_json::from_str(&self.source).map_err(not_json)?;
+        fields.retain(|name, _| !self.ignored.contains(name));
+        Ok(fields)
     }
 
     pub fn fields_without_effect(&self, schema: &RequestSchema) -> Vec<String> {
-        let mut names: Vec<_> = self.fields.keys().filter(|name| schema.has_no_effect(name)).cloned().collect();
+        let mut names = Vec::new();
+        self.fields.iter().for_each(|(name, value)| schema.name_without_effect(name, value, &mut names));
         if self.get("stream_options")["include_obfuscation"] == true {
             names.push("include_obfuscation".into());
         }
-        if self.tools().any(|tool| tool["function"]["strict"] == true) {
-            names.push("strict".into());
-        }
         names.extend_from_slice(&self.ignored);
+        names.extend(self.dropped_inside.iter().filter(|name| !self.ignored.contains(name)).cloned());
         names
     }
+}
 
-    fn tools(&self) -> impl Iterator<Item = &Value> {
-        let declared_later = items(self.get("messages")).flat_map(|message| items(&message["tools"]));
-        items(self.get("tools")).chain(declared_later)
+/// Removes the key, and the items of that type, from an object's lists at any depth. Says whether there were any.
+fn drop_inside(object: &mut Map<String, Value>, name: &str) -> bool {
+    let mut was_there = false;
+    let lists = object.iter_mut().filter(|(key, _)| LISTS.contains(&key.as_str()));
+    for list in lists.filter_map(|(_, value)| value.as_array_mut()) {
+        let len = list.len();
+        list.retain(|item| item["type"] != name);
+        was_there |= list.len() < len;
+        for item in list.iter_mut().filter_map(Value::as_object_mut) {
+            was_there |= item.shift_remove(name).is_some();
+            was_there |= drop_inside(item, name);
+        }
     }
+    was_there
 }
 
 fn check_ids(param: &str, by_id: &Map<String, Value>, vocab: usize) -> Result<(), Violation> {

@@ -6,7 +6,7 @@ use crate::json::Json;
 /// A place in a request: what stands there, and the path that an error names. An absent field reads as null.
 pub struct Field<'a> {
     pub value: &'a Json,
-    path: String,
+    pub path: String,
 }
 
 impl<'a> Field<'a> {
@@ -30,6 +30,34 @@ impl<'a> Field<'a> {
             Json::Null => Err(self.refuse("is required")),
             _ => Err(self.refuse("must be an object")),
         }
+    }
+
+    /// All members of an absent object are absent.
+    pub fn optional_member(&self, key: &str) -> Result<Self, ChatError> {
+        if self.is_absent() { Ok(Self::new(&format!("{}.{key}", self.path), &Json::Null)) } else { self.member(key) }
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        !matches!(self.value.get(key), Json::Null)
+    }
+
+    pub fn switch(&self) -> Result<Option<bool>, ChatError> {
+        match self.value {
+            Json::Bool(is_on) => Ok(Some(*is_on)),
+            Json::Null => Ok(None),
+            _ => Err(self.refuse("must be a boolean")),
+        }
+    }
+
+    /// A negative one means no limit.
+    pub fn limit(&self) -> Result<Option<usize>, ChatError> {
+        let number = match self.value {
+            Json::Integer(digits) => digits.parse().ok(),
+            Json::Float(number) => Some(*number),
+            Json::Null => None,
+            _ => return Err(self.refuse("must be an integer")),
+        };
+        Ok(number.filter(|&number| number >= 0.0).map(|number| number as usize))
     }
 
     /// An absent list is empty.

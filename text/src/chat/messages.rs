@@ -1,65 +1,129 @@
-//! Reads a request's `messages`.
+//! Reads a request of Anthropic's Messages API.
 
+use super::body::Body;
 use super::field::Field;
-use super::{Message, PastCall, Role};
+use super::thinking::Controls;
+use super::{Chat, Dialect, Message, Role, ToolChoice, content};
 use crate::ChatError;
-use crate::json::{Json, Style};
+use crate::json::Json;
 
-pub fn read(field: &Field) -> Result<Vec<Message>, ChatError> {
-    let messages = field.items()?.map(|item| message(&item)).collect::<Result<Vec<_>, _>>()?;
-    if messages.is_empty() {
-        return Err(field.refuse("must hold at least one message"));
-    }
-    Ok(messages)
-}
+/// Starts a block that holds a new hash each time, so no prompt that had it could be reused.
+const BILLING_HEADER: &str = "x-anthropic-billing-header";
 
-fn message(field: &Field) -> Result<Message, ChatError> {
-    let text = |key| field.member(key)?.non_empty_text();
-    let role_name = field.member("role")?;
-    let role = match role_name.text()? {
-        "system" | "developer" => Role::System { tools: field.member("tools")?.tools()? },
-        "user" => Role::User,
-        "assistant" => Role::Assistant {
-            reasoning: text("reasoning_content")?.or(text("reasoning")?).unwrap_or_default(),
-            calls: field.member("tool_calls")?.items()?.map(|item| call(&item)).collect::<Result<_, _>>()?,
-        },
-        "tool" => {
-            let id = |key| field.member(key)?.optional_text();
-            Role::Tool { call_id: id("tool_call_id")?.or(id("id")?).map(String::from), tool: text("tool")? }
+pub fn read(body: &Body) -> Result<Chat, ChatError> {
+    let mut chat = Chat::of(Dialect::Messages, Vec::new());
+    body.read("system", |field| system(body, &mut chat, field))?;
+    body.read("messages", |field| conversation(body, &mut chat, field))?;
+    chat.declare(body.read("tools", |field| field.items()?.map(tool).collect())?);
+    chat.tool_choice = body.read("tool_choice", tool_choice)?;
+
+    let mut controls = Controls::default();
+    body.read("thinking", |field| controls.thinking(field))?;
+    body.read("chat_template_kwargs", |field| controls.template_arguments(field))?;
+    body.read("output_config", |field| {
+        // Here an effort is about the whole reply, so it may stand beside disabled thinking.
+        match field.optional_member("effort")? {
+            effort if effort.is_absent() => {}
+            effort if controls.is_off() => chat.dropped.push(effort.path),
+            effort => controls.effort(&effort)?,
         }
-        _ => return Err(role_name.refuse("must be system, developer, user, assistant or tool")),
-    };
-    Ok(Message { role, name: text("name")?, content: content(&field.member("content")?)? })
+        content::flat_format(&mut chat, &field.optional_member("format")?)
+    })?;
+    controls.apply(&mut chat)?;
+    Ok(chat)
 }
 
-fn content(field: &Field) -> Result<Vec<String>, ChatError> {
-    match field.value {
-        Json::String(text) => Ok(vec![text.clone()]),
-        Json::Array(_) | Json::Null => field.items()?.map(|item| part(&item)).collect(),
-        _ => Err(field.refuse("must be a string or an array of text parts")),
+fn system(body: &Body, chat: &mut Chat, field: &Field) -> Result<(), ChatError> {
+    let mut parts = content::texts(body, field)?;
+    let is_billing = |text: &String| text.strip_prefix(BILLING_HEADER).is_some_and(|rest| rest.starts_with(':'));
+    if matches!(field.value, Json::Array(_)) && parts.first().is_some_and(is_billing) {
+        parts.remove(0);
+        chat.dropped.push(BILLING_HEADER.into());
     }
-}
-
-fn part(field: &Field) -> Result<String, ChatError> {
-    let kind = field.member("type")?.optional_text()?;
-    match (kind, field.member("text")?.optional_text()?) {
-        (Some("image" | "image_url"), _) => Err(field.refuse("is an image, and only text is supported; remove it")),
-        (_, Some(text)) => Ok(text.into()),
-        (_, None) => Err(field.refuse("has no `text`, and only text parts are supported")),
+    if parts.iter().any(|part| !part.is_empty()) {
+        chat.messages.push(Message::new(Role::System { tools: None }, parts, &field.path));
     }
+    Ok(())
 }
 
-fn call(field: &Field) -> Result<PastCall, ChatError> {
-    let function = field.member("function")?;
-    let (name, arguments) = (function.member("name")?, function.member("arguments")?);
-    Ok(PastCall {
-        id: field.member("id")?.optional_text()?.map(String::from),
-        name: name.non_empty_text()?.ok_or_else(|| name.refuse("is required"))?,
-        arguments: match arguments.value {
-            Json::Null => String::new(),
-            Json::String(text) => text.clone(),
-            Json::Object(_) => arguments.value.print(Style::SPACED),
-            _ => return Err(arguments.refuse("must be a string of JSON, or an object")),
-        },
-    })
+fn conversation(body: &Body, chat: &mut Chat, field: &Field) -> Result<(), ChatError> {
+    for item in field.items()? {
+        let role = item.member("role")?;
+        let blocks = item.member("content")?;
+        let turn = match role.text()? {
+            "system" => vec![Message::new(Role::System { tools: None }, content::texts(body, &blocks)?, &item.path)],
+            "user" => user_turn(body, &blocks, &item.path)?,
+            "assistant" => vec![assistant_turn(body, &blocks, &item.path)?],
+            _ => return Err(role.refuse("must be user, assistant or system")),
+        };
+        chat.messages.extend(turn);
+        chat.messages.last_mut().into_iter().for_each(|last| last.has_cache_mark = content::has_cache_mark(&item));
+    }
+    let last = field.items()?.last().ok_or_else(|| field.refuse("must hold at least one message"))?;
+    if last.member("role")?.text()? == "assistant" { chat.continue_last_message(&last.path) } else { Ok(()) }
+}
+
+/// Its results, and then its text.
+fn user_turn(body: &Body, blocks: &Field, path: &str) -> Result<Vec<Message>, ChatError> {
+    let mut turn = Vec::new();
+    let mut parts = Vec::new();
+    match blocks.value {
+        Json::String(text) => parts.push(text.clone()),
+        _ => {
+            for block in body.parts(blocks)? {
+                if block.member("type")?.text()? == "tool_result" {
+                    let role = Role::result(Some(block.member("tool_use_id")?.text()?));
+                    turn.push(Message::new(role, content::texts(body, &block.member("content")?)?, &block.path));
+                } else {
+                    parts.push(content::part(&block)?);
+                }
+            }
+        }
+    }
+    if turn.is_empty() || !parts.is_empty() {
+        turn.push(Message::new(Role::User, parts, path));
+    }
+    Ok(turn)
+}
+
+fn assistant_turn(body: &Body, blocks: &Field, path: &str) -> Result<Message, ChatError> {
+    let mut reasoning = String::new();
+    let mut parts = Vec::new();
+    let mut calls = Vec::new();
+    match blocks.value {
+        Json::String(text) => parts.push(text.clone()),
+        _ => {
+            for block in body.parts(blocks)? {
+                match block.member("type")?.text()? {
+                    "thinking" => reasoning.push_str(block.member("thinking")?.text()?),
+                    "redacted_thinking" => {}
+                    "tool_use" => {
+                        calls.push(content::call(
+                            &block.member("id")?,
+                            &block.member("name")?,
+                            &block.member("input")?,
+                        )?);
+                    }
+                    _ => parts.push(content::part(&block)?),
+                }
+            }
+        }
+    }
+    Ok(Message::new(Role::Assistant { reasoning, calls }, parts, path))
+}
+
+fn tool(tool: Field) -> Result<(Json, String), ChatError> {
+    let name = tool.member("name")?.text()?.into();
+    Ok((content::function(&tool, name, "input_schema"), tool.path))
+}
+
+fn tool_choice(field: &Field) -> Result<ToolChoice, ChatError> {
+    let kind = field.optional_member("type")?;
+    match kind.optional_text()? {
+        None | Some("auto") => Ok(ToolChoice::Auto),
+        Some("none") => Ok(ToolChoice::None),
+        Some("any") => Ok(ToolChoice::Required),
+        Some("tool") => Ok(ToolChoice::Named(field.member("name")?.text()?.into())),
+        Some(_) => Err(kind.refuse("must be auto, any, tool or none")),
+    }
 }

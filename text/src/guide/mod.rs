@@ -1,134 +1,169 @@
-//! Holding a reply to `response_format` and `tool_choice`. The model still chooses: its best allowed token wins.
+//! Holding a reply to its format, its tools and its reasoning budget. The model still chooses among what is allowed.
+//!
+//! A reply goes through [`Stage`]s, which its chat format's [`Layout`] makes from the chat's [`Demands`].
 
+mod demands;
 mod json;
+pub(crate) mod schema;
+mod schemas;
+mod stage;
 
 use std::fmt;
+use std::sync::Arc;
 
-pub(crate) use json::Compiler;
-use json::JsonMatcher;
+pub(crate) use demands::{Demands, Function};
+pub(crate) use json::{Compiler, JsonMatcher};
+pub(crate) use schemas::Schemas;
+pub(crate) use stage::{Stage, Text, When};
 
-use crate::chat::{ResponseFormat, ToolChoice};
-use crate::json::Style;
-use crate::k3::{Markers, Writer};
-use crate::{Chat, ChatError, Codec, Effort, TextError};
+use crate::json::Json;
+use crate::{Chat, ChatError, Codec, Grammar, OutputParser, Specials, TextError};
 
-#[derive(Clone, Debug)]
-enum Phase {
+/// The compiler of schemas recurses once for each linked type and each property. What isn't touched takes no memory.
+const STACK_BYTES: usize = 512 << 20;
+
+/// Where in a reply a stage is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
     Reasoning,
+    OutOfBudget,
+    AfterReasoning,
     Answer,
-    /// One of these runs of tokens must come, `done` of which have.
-    Script {
-        options: Vec<Vec<u32>>,
-        done: usize,
-        then: Box<Phase>,
+    AfterAnswer,
+    Calls,
+    /// The start of a call of this function.
+    Call(usize),
+    Arguments,
+    ArgumentHeader,
+    Value {
+        property: usize,
+        is_string: bool,
     },
-    /// Nothing is left to enforce.
-    Free,
-    /// The turn is over. Its closing tags would tell nobody anything.
+    WholeArguments,
+    AfterCall,
     Over,
+}
+
+/// What the reply holds so far.
+#[derive(Clone, Default)]
+pub(crate) struct Progress {
+    pub has_reasoned: bool,
+    pub calls: usize,
+    /// The last call's function, and the properties that it has been given.
+    pub tool: usize,
+    pub given: Vec<usize>,
+}
+
+pub(crate) trait Layout: Send + Sync {
+    fn stage(&self, place: Place, progress: &Progress, codec: &Codec) -> Result<Stage, TextError>;
+}
+
+/// What all copies of a guide share.
+struct Rules {
+    layout: Arc<dyn Layout>,
+    functions: Arc<[Json]>,
+    description: String,
+    unenforced: Vec<String>,
 }
 
 /// Follows a reply token by token, and says what may come next.
 #[derive(Clone)]
 pub struct Guide {
     codec: Codec,
-    phase: Phase,
-    json: Option<JsonMatcher>,
-    /// What follows the answer: nothing if this is empty, else one of these openings of a call.
-    calls: Vec<Vec<u32>>,
-    /// If not, a call comes only in place of the answer.
-    call_required: bool,
-    answer_is_empty: bool,
-    description: String,
+    rules: Arc<Rules>,
+    stage: Stage,
+    progress: Progress,
+    is_over: bool,
 }
 
 impl fmt::Debug for Guide {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(&self.description)
+        formatter.write_str(self.description())
     }
 }
 
 impl Guide {
     /// `None` for a chat that asks for nothing to be enforced.
     pub(crate) fn new(codec: &Codec, chat: &Chat) -> Result<Option<Self>, ChatError> {
-        let schema = match &chat.response_format {
-            ResponseFormat::Text => None,
-            ResponseFormat::JsonObject => Some(r#"{"type": "object"}"#.into()),
-            ResponseFormat::JsonSchema(schema) => Some(schema.print(Style::SPACED)),
-        };
-        let (names, call_required) = callable(chat)?;
-        let forbids_calls = chat.tool_choice == ToolChoice::None && chat.tool_names().next().is_some();
-        if schema.is_none() && !call_required && !forbids_calls {
+        let format = codec.format(chat)?;
+        let demands = Demands::of(chat, format.thinks())?;
+        let needs_functions = format.reads_by_functions() && chat.declares_tools();
+        if demands.only_limit_reasoning() && demands.reasoning_budget.is_none() && !needs_functions {
             return Ok(None);
         }
-        let opening = |markers: Markers, name: &str| {
-            let mut out = Writer::new(codec.tokenizer(), markers);
-            out.close("response")?;
-            out.open("tools", &[])?;
-            out.open("call", &[("tool", name), ("index", "1")]).map(|()| out.ids)
+        let failed = |cause: &dyn fmt::Display| {
+            ChatError::new(chat.dialect.format_field(), format!("has a schema that can't be enforced: {cause}"))
         };
-        let calls =
-            codec.markers().into_iter().flat_map(|markers| names.iter().map(move |name| opening(markers, name)));
-        Ok(Some(Self {
+        let compile = || {
+            let description = demands.description();
+            let mut schemas = Schemas::new(codec);
+            let demands = demands.compile(&mut schemas).map_err(|cause| failed(&cause))?;
+            let layout = format.layout(demands, &mut schemas);
+            let functions = chat.declared_tools().filter(|_| needs_functions).map(|tool| tool.get("function").clone());
+            Ok(Rules { layout, functions: functions.collect(), description, unenforced: schemas.into_unenforced() })
+        };
+        let rules = std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, compile);
+            thread.map_err(|error| failed(&error))?.join().unwrap_or_else(|_| Err(failed(&"its compiler failed")))
+        })?;
+
+        let begun = chat.begun().filter(|begun| begun.has_content());
+        let mut guide = Self {
             codec: codec.clone(),
-            phase: if codec.markers().is_some() && chat.effort() != Effort::None {
-                Phase::Reasoning
-            } else {
-                Phase::Answer
-            },
-            json: schema.as_deref().map(|schema| codec.schema_compiler()?.compile(schema)).transpose()?,
-            calls: calls.collect::<Result<_, _>>()?,
-            call_required,
-            answer_is_empty: true,
-            description: format!("{schema:?} {names:?} {call_required}"),
-        }))
+            rules: Arc::new(rules),
+            stage: Stage::new(Text::Nothing),
+            progress: Progress { has_reasoned: begun.is_some(), ..Progress::default() },
+            is_over: false,
+        };
+        guide.enter(if format.opening(chat) == Grammar::K3Think { Place::Reasoning } else { Place::Answer })?;
+        if let Some(begun) = begun.filter(|_| matches!(guide.stage.text, Text::Json(_))) {
+            guide.take_up(&begun.content.concat(), chat)?;
+        }
+        Ok(Some(guide))
+    }
+
+    /// Follows the start of a formatted answer, which the client wrote.
+    fn take_up(&mut self, answer: &str, chat: &Chat) -> Result<(), ChatError> {
+        for id in self.codec.tokenizer().encode(answer, Specials::AsText)? {
+            if !self.allows(id) {
+                let complaint = "does not allow an answer that starts as the last message does";
+                return Err(ChatError::new(chat.dialect.format_field(), complaint));
+            }
+            self.push(id)?;
+        }
+        Ok(())
     }
 
     /// Equal for guides that allow the same replies to one prompt.
     pub fn description(&self) -> &str {
-        &self.description
+        &self.rules.description
+    }
+
+    /// The keywords of the chat's schemas that the reply may still break.
+    pub fn unenforced(&self) -> &[String] {
+        &self.rules.unenforced
+    }
+
+    /// Like [`Codec::parser`], and knowing the chat's tools, as a template model's calls can't be read without them.
+    pub fn parser(&self, grammar: Grammar) -> OutputParser {
+        self.codec.parser_of_calls(grammar, &self.rules.functions)
     }
 
     /// Whether the reply has all that was asked for, and ends here.
     pub fn is_over(&self) -> bool {
-        matches!(self.phase, Phase::Over)
-    }
-
-    fn is_text(&self, id: u32) -> bool {
-        let tokenizer = self.codec.tokenizer();
-        !tokenizer.is_special(id) && !tokenizer.token_bytes(id).is_empty() && !self.codec.stop_tokens().contains(&id)
-    }
-
-    /// Whether this token would end the reasoning or the answer.
-    fn is_ending(&self, id: u32) -> bool {
-        self.codec.markers().map_or_else(|| self.codec.stop_tokens().contains(&id), |markers| id == markers.close)
-    }
-
-    fn answer_may_end(&mut self) -> bool {
-        self.answer_is_empty && !self.calls.is_empty() || self.json.as_mut().is_none_or(JsonMatcher::is_whole)
+        self.is_over
     }
 
     pub fn allows(&mut self, id: u32) -> bool {
-        match &self.phase {
-            Phase::Free => true,
-            Phase::Over => false,
-            Phase::Script { options, done, .. } => options.iter().any(|option| option[*done] == id),
-            Phase::Reasoning => self.is_text(id) || self.is_ending(id),
-            Phase::Answer if self.is_ending(id) => self.answer_may_end(),
-            Phase::Answer => self.is_text(id) && self.json.as_mut().is_none_or(|json| json.allows(id)),
-        }
+        self.stage.allows(id, &self.codec)
     }
 
     /// Sets the logit of every token that is not allowed to minus infinity.
     pub fn mask(&mut self, logits: &mut [f32]) -> Result<(), TextError> {
-        let json = self.json.as_mut().filter(|_| matches!(self.phase, Phase::Answer));
-        let json = json.map(JsonMatcher::mask).transpose()?;
-        for (id, logit) in (0..).zip(logits.iter_mut()) {
-            let allowed = match &json {
-                Some(mask) if self.is_text(id) => mask.is_allowed(id),
-                _ => self.allows(id),
-            };
-            *logit = if allowed { *logit } else { f32::NEG_INFINITY };
+        let mut allowed = vec![false; logits.len()];
+        self.stage.mark_allowed(&mut allowed, &self.codec)?;
+        for (logit, is_allowed) in logits.iter_mut().zip(allowed) {
+            *logit = if is_allowed { *logit } else { f32::NEG_INFINITY };
         }
         match logits.iter().any(|logit| logit.is_finite()) {
             true => Ok(()),
@@ -138,54 +173,27 @@ impl Guide {
 
     /// The tokens that must come next, whatever the model thinks.
     pub fn forced(&self) -> &[u32] {
-        let Phase::Script { options, done, .. } = &self.phase else { return &[] };
-        let first = &options[0][*done..];
-        let shared = |option: &Vec<u32>| option[*done..].iter().zip(first).take_while(|(a, b)| a == b).count();
-        &first[..options.iter().map(shared).min().unwrap_or(0)]
+        self.stage.forced()
     }
 
     /// Takes a token that is allowed.
     pub fn push(&mut self, id: u32) -> Result<(), TextError> {
-        let script = |options, then| Phase::Script { options, done: 1, then: Box::new(then) };
-        match (self.is_ending(id), &mut self.phase, self.codec.markers()) {
-            (true, Phase::Reasoning, Some(markers)) => {
-                let mut out = Writer::new(self.codec.tokenizer(), markers);
-                out.close("think")?;
-                out.open("response", &[])?;
-                self.phase = script(vec![out.ids], Phase::Answer);
+        self.stage.push(id, &self.codec)?.map_or(Ok(()), |place| self.enter(place))
+    }
+
+    fn enter(&mut self, place: Place) -> Result<(), TextError> {
+        match place {
+            Place::Reasoning => self.progress.has_reasoned = true,
+            Place::Call(tool) => {
+                self.progress.calls += 1;
+                self.progress.tool = tool;
+                self.progress.given.clear();
             }
-            (true, Phase::Answer, _) if self.call_required || self.answer_is_empty && !self.calls.is_empty() => {
-                self.phase = script(std::mem::take(&mut self.calls), Phase::Free);
-            }
-            (true, Phase::Answer, _) => self.phase = Phase::Over,
-            (_, Phase::Answer, _) => {
-                self.answer_is_empty = false;
-                self.json.as_mut().map(|json| json.push(id)).transpose()?;
-            }
-            (_, Phase::Script { options, done, then }, _) => {
-                options.retain(|option| option[*done] == id);
-                *done += 1;
-                if options.iter().all(|option| option.len() == *done) {
-                    self.phase = (**then).clone();
-                }
-            }
+            Place::Value { property, .. } => self.progress.given.push(property),
             _ => {}
         }
-        Ok(())
-    }
-}
-
-/// The tools that a first call may name, and whether there must be one.
-fn callable(chat: &Chat) -> Result<(Vec<&str>, bool), ChatError> {
-    let declared: Vec<_> = chat.tool_names().collect();
-    match &chat.tool_choice {
-        ToolChoice::None => Ok((Vec::new(), false)),
-        ToolChoice::Auto => Ok((declared, false)),
-        ToolChoice::Required if !declared.is_empty() => Ok((declared, true)),
-        ToolChoice::Named(name) if declared.contains(&name.as_str()) => Ok((vec![name], true)),
-        ToolChoice::Required => {
-            Err(ChatError::new("tool_choice", "requires a call, but no tool is declared in `tools`"))
-        }
-        ToolChoice::Named(_) => Err(ChatError::new("tool_choice", "names a function that is not declared in `tools`")),
+        self.is_over = place == Place::Over;
+        self.stage = self.rules.layout.stage(place, &self.progress, &self.codec)?;
+        if self.stage.budget == Some(0) { self.enter(Place::OutOfBudget) } else { Ok(()) }
     }
 }

@@ -2,16 +2,20 @@
 
 mod arguments;
 mod instructions;
+mod layout;
+mod parameters;
 mod render;
 mod results;
 mod writer;
 
 use std::path::Path;
+use std::sync::Arc;
 
-pub use render::render;
-pub use writer::Writer;
-
-use crate::{TextError, Tokenizer};
+use crate::format::ChatFormat;
+use crate::guide::{Demands, Layout, Schemas};
+use crate::json::Json;
+use crate::output::{Syntax, Tags};
+use crate::{Chat, ChatError, Grammar, Outline, Prompt, TextError, Tokenizer};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Markers {
@@ -36,5 +40,34 @@ impl Markers {
             separator: id("<|sep|>")?,
             end_of_message: id("<|end_of_msg|>")?,
         })
+    }
+}
+
+impl ChatFormat for Markers {
+    fn render(&self, chat: &Chat, tokenizer: &Tokenizer, limit: usize) -> Result<(Prompt, Outline), ChatError> {
+        render::render(chat, tokenizer, *self, limit)
+    }
+
+    fn thinks(&self) -> bool {
+        true
+    }
+
+    fn opening(&self, chat: &Chat) -> Grammar {
+        render::opening(chat)
+    }
+
+    fn syntax(&self, grammar: Grammar, _: &Arc<[Json]>) -> Syntax {
+        match grammar {
+            Grammar::Plain => Syntax::Plain,
+            _ => Syntax::Tags(Tags::new(*self, grammar == Grammar::K3Think)),
+        }
+    }
+
+    fn reads_by_functions(&self) -> bool {
+        false
+    }
+
+    fn layout(&self, demands: Demands, schemas: &mut Schemas) -> Arc<dyn Layout> {
+        Arc::new(layout::TagLayout::new(*self, demands, schemas))
     }
 }

@@ -4,34 +4,56 @@ use super::instructions::{self, Instruction};
 use super::results::{OpenCalls, ToolResult};
 use super::writer::{Writer, Written};
 use super::{Markers, arguments};
-use crate::chat::{Message, PastCall, Role};
-use crate::{Chat, ChatError, Effort, Grammar, Prompt, Tokenizer};
+use crate::chat::{Begun, Message, PastCall, Role};
+use crate::json::Style;
+use crate::{Chat, ChatError, Effort, Grammar, Outline, Prompt, Tokenizer};
 
-pub fn render(chat: &Chat, tokenizer: &Tokenizer, markers: Markers, limit: usize) -> Result<Prompt, ChatError> {
+pub fn render(
+    chat: &Chat,
+    tokenizer: &Tokenizer,
+    markers: Markers,
+    limit: usize,
+) -> Result<(Prompt, Outline), ChatError> {
     let mut out = Writer::new(tokenizer, markers);
     out.limit = limit;
     let thinking = chat.effort() != Effort::None;
-    let leading = chat.leading_system_count();
+    let mut outline = Outline::default();
 
+    outline.begin(0, "tools");
     instruct(&mut out, chat.tools.as_ref().map(instructions::tools))?;
+    let tools = chat.tools.iter().flat_map(|tools| tools.items()).map(|tool| tool.print(Style::SORTED_COMPACT));
+    outline.find(&out.ids, tokenizer, tools.zip(chat.tool_paths.iter().map(String::as_str)));
     let after_tools = out.ids.len();
+    outline.begin(after_tools, "tools or effort");
     instruct(&mut out, instructions::effort(chat.effort()))?;
-    conversation(&mut out, &chat.messages[..leading], 0, thinking, OpenCalls::default())?;
-    let after_system = out.ids.len();
-    // Some clients rewrite all of a tool loop once the user speaks again.
-    let turn =
-        chat.messages.iter().rposition(|message| matches!(message.role, Role::User)).map_or(leading, |user| user + 1);
-    let open_calls = conversation(&mut out, &chat.messages[leading..turn], leading, thinking, OpenCalls::default())?;
-    let after_user = out.ids.len();
-    conversation(&mut out, &chat.messages[turn..], turn, thinking, open_calls)?;
-    let after_history = out.ids.len();
+    let ends = conversation(&mut out, &mut outline, chat.history(), thinking)?;
+    outline.begin(out.ids.len(), "the reply's opening");
     instruct(&mut out, instructions::tool_choice(&chat.tool_choice))?;
     instruct(&mut out, instructions::response_format(&chat.response_format))?;
 
-    let (channel, grammar) = if thinking { ("think", Grammar::K3Think) } else { ("response", Grammar::K3Response) };
-    out.open("message", &[("role", "assistant")])?;
-    out.open(channel, &[])?;
-    Ok(Prompt::new(out.ids, grammar, vec![after_tools, after_system, after_user, after_history]))
+    let begun = chat.begun().unwrap_or(Begun { reasoning: "", content: &[], name: None });
+    begin_reply(&mut out, begun, thinking)?;
+    let landmarks = chat.landmarks().into_iter().map(|count| ends[count]).chain([after_tools]).collect();
+    Ok((Prompt::new(out.ids, opening(chat), landmarks), outline))
+}
+
+pub fn opening(chat: &Chat) -> Grammar {
+    let is_answering = chat.effort() == Effort::None || chat.begun().is_some_and(|begun| begun.has_content());
+    if is_answering { Grammar::K3Response } else { Grammar::K3Think }
+}
+
+fn begin_reply(out: &mut Writer, begun: Begun, thinking: bool) -> Written {
+    out.open("message", &speaker("assistant", begun.name))?;
+    if thinking {
+        out.open("think", &[])?;
+        out.text(begun.reasoning)?;
+        if !begun.has_content() {
+            return Ok(());
+        }
+        out.close("think")?;
+    }
+    out.open("response", &[])?;
+    out.parts(begun.content)
 }
 
 fn instruct(out: &mut Writer, instruction: Option<Instruction>) -> Written {
@@ -39,45 +61,47 @@ fn instruct(out: &mut Writer, instruction: Option<Instruction>) -> Written {
     out.message(&[("role", "system"), ("type", kind)], |out| out.text(&text))
 }
 
-/// `position` is that of the first message in the request, for errors. Returns the calls that results may still answer.
-fn conversation<'a>(
+/// Gives the number of ids after each count of messages, from none to all.
+fn conversation(
     out: &mut Writer,
-    messages: &'a [Message],
-    mut position: usize,
+    outline: &mut Outline,
+    messages: &[Message],
     thinking: bool,
-    mut open_calls: OpenCalls<'a>,
-) -> Result<OpenCalls<'a>, ChatError> {
+) -> Result<Vec<usize>, ChatError> {
     let is_result = |message: &Message| matches!(message.role, Role::Tool { .. });
+    let mut ends = vec![out.ids.len()];
+    let mut open_calls = OpenCalls::default();
     for run in messages.chunk_by(|a, b| is_result(a) && is_result(b)) {
         let message = &run[0];
+        let name = message.name.as_deref();
+        outline.begin(out.ids.len(), &message.path);
         match &message.role {
             Role::System { tools: Some(tools) } => instruct(out, Some(instructions::further_tools(tools)))?,
-            Role::System { tools: None } => {
-                out.message(&speaker("system", message), |out| out.parts(&message.content))?
-            }
-            Role::User => out.message(&speaker("user", message), |out| out.parts(&message.content))?,
+            Role::System { tools: None } => out.message(&speaker("system", name), |out| out.parts(&message.content))?,
+            Role::User => out.message(&speaker("user", name), |out| out.parts(&message.content))?,
             Role::Assistant { reasoning, calls } => {
                 assistant_turn(out, message, thinking.then_some(reasoning), calls)?;
                 open_calls = OpenCalls::new(calls);
             }
             Role::Tool { .. } => {
-                for ToolResult { tool, index, content } in open_calls.answer(run, position)? {
+                for ToolResult { tool, index, message } in open_calls.answer(run)? {
+                    outline.begin(out.ids.len(), &message.path);
                     let attributes = [("role", "tool"), ("tool", tool), ("index", &index.to_string())];
-                    out.message(&attributes, |out| out.parts(content))?;
+                    out.message(&attributes, |out| out.parts(&message.content))?;
                 }
             }
         }
-        position += run.len();
+        ends.resize(ends.len() + run.len(), out.ids.len());
     }
-    Ok(open_calls)
+    Ok(ends)
 }
 
-fn speaker<'a>(role: &'a str, message: &'a Message) -> Vec<(&'a str, &'a str)> {
-    std::iter::once(("role", role)).chain(message.name.as_deref().map(|name| ("name", name))).collect()
+fn speaker<'a>(role: &'a str, name: Option<&'a str>) -> Vec<(&'a str, &'a str)> {
+    std::iter::once(("role", role)).chain(name.map(|name| ("name", name))).collect()
 }
 
 fn assistant_turn(out: &mut Writer, message: &Message, reasoning: Option<&str>, calls: &[PastCall]) -> Written {
-    out.message(&speaker("assistant", message), |out| {
+    out.message(&speaker("assistant", message.name.as_deref()), |out| {
         if let Some(reasoning) = reasoning {
             out.element("think", &[], |out| out.text(reasoning))?;
         }

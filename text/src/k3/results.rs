@@ -9,7 +9,7 @@ pub struct ToolResult<'a> {
     pub tool: &'a str,
     /// Counts from 1 since the last assistant message.
     pub index: usize,
-    pub content: &'a [String],
+    pub message: &'a Message,
 }
 
 /// The calls of the latest assistant message, and how many results have followed it.
@@ -27,17 +27,15 @@ impl<'a> OpenCalls<'a> {
         Self { calls, positions: positions.collect(), answered: 0 }
     }
 
-    /// Orders and names a run of adjacent tool messages that starts at `messages[start]`.
-    pub fn answer(&mut self, run: &'a [Message], start: usize) -> Result<Vec<ToolResult<'a>>, ChatError> {
+    /// Orders and names a run of adjacent tool messages.
+    pub fn answer(&mut self, run: &'a [Message]) -> Result<Vec<ToolResult<'a>>, ChatError> {
         let named = match self.in_call_order(run) {
             Some(named) => named,
-            None => self.as_sent(run, start)?,
+            None => self.as_sent(run)?,
         };
         let indices = self.answered + 1..;
         self.answered += run.len();
-        let result =
-            |(index, (tool, message)): (_, (_, &'a Message))| ToolResult { tool, index, content: &message.content };
-        Ok(indices.zip(named).map(result).collect())
+        Ok(indices.zip(named).map(|(index, (tool, message))| ToolResult { tool, index, message }).collect())
     }
 
     /// `None` unless every result matches a call.
@@ -51,16 +49,14 @@ impl<'a> OpenCalls<'a> {
         Some(matched.into_iter().map(|(position, message)| (self.calls[position].name.as_str(), message)).collect())
     }
 
-    fn as_sent(&self, run: &'a [Message], start: usize) -> Result<Vec<(&'a str, &'a Message)>, ChatError> {
+    fn as_sent(&self, run: &'a [Message]) -> Result<Vec<(&'a str, &'a Message)>, ChatError> {
         let name = |(offset, message): (usize, &'a Message)| {
-            let own_name = match &message.role {
-                Role::Tool { tool: Some(tool), .. } => Some(tool),
-                _ => message.name.as_ref(),
-            };
-            match own_name.or(self.calls.get(self.answered + offset).map(|call| &call.name)) {
+            let Role::Tool { tool, fallback_name, .. } = &message.role else { unreachable!("a run of results") };
+            let called = self.calls.get(self.answered + offset).map(|call| &call.name);
+            match tool.as_ref().or(message.name.as_ref()).or(called).or(fallback_name.as_ref()) {
                 Some(name) => Ok((name.as_str(), message)),
                 None => Err(ChatError::new(
-                    format!("messages[{}].tool_call_id", start + offset),
+                    format!("{}.tool_call_id", message.path),
                     "cannot be paired with a call of the last assistant message. \
                      Give every result the id of one of those calls, or the tool's `name`",
                 )),

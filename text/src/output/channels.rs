@@ -1,4 +1,4 @@
-//! Sends text where the last tag says, and supplies the closing tags that the model left out.
+//! Sends text where the last tag says, and supplies the tags that the model left out.
 
 use super::call::Call;
 use super::header::Tag;
@@ -6,7 +6,10 @@ use super::{Delta, Ending};
 
 #[derive(Clone, Debug)]
 pub enum Channel {
-    Reasoning,
+    /// With its text, which turns out to be the answer if the model ends its turn from here.
+    Reasoning(String),
+    /// With the blanks since. Any other text is an answer whose opening tag was skipped.
+    AfterReasoning(String),
     Content,
     Call(Call),
     Discard,
@@ -24,7 +27,7 @@ impl Channels {
     }
 
     pub fn in_reasoning(&self) -> bool {
-        matches!(self.current, Channel::Reasoning)
+        matches!(self.current, Channel::Reasoning(_))
     }
 
     pub fn in_content(&self) -> bool {
@@ -38,7 +41,15 @@ impl Channels {
     pub fn write(&mut self, text: String, out: &mut Vec<Delta>) {
         match &mut self.current {
             _ if text.is_empty() => {}
-            Channel::Reasoning => out.push(Delta::Reasoning(text)),
+            Channel::Reasoning(whole) => {
+                whole.push_str(&text);
+                out.push(Delta::Reasoning(text));
+            }
+            Channel::AfterReasoning(blanks) if text.trim().is_empty() => blanks.push_str(&text),
+            Channel::AfterReasoning(blanks) => {
+                out.push(Delta::Content(format!("{blanks}{text}")));
+                self.current = Channel::Content;
+            }
             Channel::Content => out.push(Delta::Content(text)),
             Channel::Call(call) => call.write(&text, out),
             Channel::Discard => {}
@@ -47,7 +58,10 @@ impl Channels {
 
     pub fn apply(&mut self, tag: Tag, out: &mut Vec<Delta>) {
         match (tag, &mut self.current) {
-            (Tag::OpenThink, _) => self.switch(Channel::Reasoning, out),
+            (Tag::OpenThink, _) => self.switch(Channel::Reasoning(String::new()), out),
+            (Tag::CloseThink, Channel::Content) => {}
+            (Tag::CloseThink, Channel::Reasoning(_)) => self.switch(Channel::AfterReasoning(String::new()), out),
+            (Tag::CloseAnswer, _) => self.end_answer(out),
             (Tag::OpenResponse, _) => self.switch(Channel::Content, out),
             (Tag::OpenCall { tool: Some(name) }, _) => {
                 let index = self.calls_started;
@@ -55,7 +69,7 @@ impl Channels {
                 self.switch(Channel::Call(Call::new(index)), out);
                 out.push(Delta::CallStart { index, name });
             }
-            (Tag::Gap | Tag::OpenCall { tool: None }, _) | (Tag::CloseCall, Channel::Call(_)) => {
+            (Tag::Gap | Tag::CloseThink | Tag::OpenCall { tool: None }, _) | (Tag::CloseCall, Channel::Call(_)) => {
                 self.switch(Channel::Discard, out);
             }
             (Tag::OpenArgument { key, is_string }, Channel::Call(call)) => call.open_argument(key, is_string, out),
@@ -67,9 +81,18 @@ impl Channels {
 
     pub fn finish(&mut self, ending: Ending, out: &mut Vec<Delta>) {
         match ending {
-            Ending::StopToken => self.switch(Channel::Discard, out),
+            Ending::StopToken => self.end_answer(out),
             Ending::CutShort => self.current = Channel::Discard,
         }
+    }
+
+    fn end_answer(&mut self, out: &mut Vec<Delta>) {
+        if let Channel::Reasoning(whole) = &mut self.current
+            && !whole.is_empty()
+        {
+            out.push(Delta::Content(std::mem::take(whole)));
+        }
+        self.switch(Channel::Discard, out);
     }
 
     fn switch(&mut self, next: Channel, out: &mut Vec<Delta>) {

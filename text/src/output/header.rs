@@ -14,6 +14,9 @@ pub enum Tag {
     OpenJson,
     CloseValue,
     CloseCall,
+    CloseThink,
+    /// Of the response, or of the whole message.
+    CloseAnswer,
     /// Text after it belongs to nothing.
     Gap,
 }
@@ -47,7 +50,9 @@ impl Header {
             (true, "json") => Tag::OpenJson,
             (false, "argument" | "json") => Tag::CloseValue,
             (false, "call") => Tag::CloseCall,
-            (_, "tools") | (false, "think" | "response" | "message") => Tag::Gap,
+            (false, "think") => Tag::CloseThink,
+            (false, "response" | "message") => Tag::CloseAnswer,
+            (_, "tools") => Tag::Gap,
             _ => return None,
         })
     }

@@ -5,15 +5,15 @@ mod channels;
 mod header;
 mod reply;
 mod stop;
+mod tags;
 mod utf8;
 
 pub use reply::{Delta, Reply, ToolCall};
 pub use stop::StopStrings;
+pub(crate) use tags::Tags;
 
-use crate::k3::Markers;
-use crate::{Codec, Grammar};
-use channels::{Channel, Channels};
-use header::Header;
+use crate::Codec;
+use crate::template::Markup;
 use utf8::Utf8Stream;
 
 /// Why the output ended.
@@ -25,85 +25,93 @@ pub enum Ending {
     CutShort,
 }
 
-/// Markers are recognised by id alone. The model can spell one in ordinary tokens, and that is text.
+/// What gives a reply its structure.
+#[derive(Clone, Debug)]
+pub(crate) enum Syntax {
+    /// Nothing, and specials appear by name.
+    Raw,
+    /// Nothing, and specials are dropped.
+    Plain,
+    Tags(Tags),
+    Markup(Markup),
+}
+
 #[derive(Clone, Debug)]
 pub struct OutputParser {
     codec: Codec,
-    shows_specials: bool,
-    /// Only under K3's grammars.
-    markers: Option<Markers>,
-    /// A tag that has begun and not yet ended.
-    header: Option<Header>,
+    syntax: Syntax,
     text: Utf8Stream,
-    channels: Channels,
 }
 
 impl OutputParser {
-    pub(crate) fn new(codec: Codec, grammar: Grammar) -> Self {
-        let (markers, channel) = match grammar {
-            Grammar::Raw | Grammar::Plain => (None, Channel::Content),
-            Grammar::K3Think => (codec.markers(), Channel::Reasoning),
-            Grammar::K3Response => (codec.markers(), Channel::Content),
-        };
-        let shows_specials = grammar == Grammar::Raw;
-        Self {
-            codec,
-            shows_specials,
-            markers,
-            header: None,
-            text: Utf8Stream::default(),
-            channels: Channels::new(channel),
-        }
+    pub(crate) fn new(codec: Codec, syntax: Syntax) -> Self {
+        Self { codec, syntax, text: Utf8Stream::default() }
     }
 
     /// Appends what `id` completes to `out`. A stop token is dropped: to end the output, call [`finish`](Self::finish).
     pub fn push(&mut self, id: u32, out: &mut Vec<Delta>) {
-        let tokenizer = self.codec.tokenizer();
         if self.codec.stop_tokens().contains(&id) {
             return;
         }
-        if tokenizer.is_special(id) && !self.shows_specials {
-            return self.push_special(id, out);
-        }
-        match &mut self.header {
-            Some(header) => header.extend(tokenizer.token_bytes(id)),
-            None => self.channels.write(self.text.push(tokenizer.token_bytes(id)), out),
-        }
+        let bytes = self.codec.tokenizer().token_bytes(id);
+        let is_special = self.codec.tokenizer().is_special(id);
+        let text = match &mut self.syntax {
+            Syntax::Tags(tags) if is_special => return tags.push_special(id, &mut self.text, out),
+            Syntax::Tags(tags) if tags.in_header() => return tags.extend_header(bytes),
+            Syntax::Markup(markup) if is_special && !markup.knows(bytes) => return,
+            Syntax::Plain if is_special => return,
+            _ => self.text.push(bytes),
+        };
+        self.write(text, out);
     }
 
     pub fn finish(&mut self, ending: Ending, out: &mut Vec<Delta>) {
-        self.header = None;
-        self.channels.write(self.text.flush(), out);
-        self.channels.finish(ending, out);
+        let text = self.text.flush();
+        self.write(text, out);
+        match &mut self.syntax {
+            Syntax::Tags(tags) => tags.finish(ending, out),
+            Syntax::Markup(markup) => markup.finish(ending, out),
+            Syntax::Raw | Syntax::Plain => {}
+        }
     }
 
-    /// Whether the think element is open. It still is while its closing tag is being written.
+    /// Whether the reasoning is open. It still is while its closing tag is being written.
     pub fn in_reasoning(&self) -> bool {
-        self.channels.in_reasoning()
+        match &self.syntax {
+            Syntax::Tags(tags) => tags.channels.in_reasoning(),
+            Syntax::Markup(markup) => markup.in_reasoning(),
+            Syntax::Raw | Syntax::Plain => false,
+        }
     }
 
     pub fn in_content(&self) -> bool {
-        self.channels.in_content()
+        match &self.syntax {
+            Syntax::Tags(tags) => tags.channels.in_content(),
+            Syntax::Markup(markup) => markup.in_content(),
+            Syntax::Raw | Syntax::Plain => true,
+        }
     }
 
     /// Whether `id`, if it came next, would be text and not part of a tag.
     pub fn is_text(&self, id: u32) -> bool {
-        self.header.is_none() && !self.codec.tokenizer().is_special(id) && !self.codec.stop_tokens().contains(&id)
+        let in_header = matches!(&self.syntax, Syntax::Tags(tags) if tags.in_header());
+        !in_header && !self.codec.tokenizer().is_special(id) && !self.codec.stop_tokens().contains(&id)
     }
 
     pub fn calls_ended(&self) -> usize {
-        self.channels.calls_ended()
+        match &self.syntax {
+            Syntax::Tags(tags) => tags.channels.calls_ended(),
+            Syntax::Markup(markup) => markup.calls,
+            Syntax::Raw | Syntax::Plain => 0,
+        }
     }
 
-    fn push_special(&mut self, id: u32, out: &mut Vec<Delta>) {
-        let Some(markers) = self.markers else { return };
-        if id == markers.open || id == markers.close {
-            self.channels.write(self.text.flush(), out);
-            self.header = Some(Header::new(id == markers.open));
-        } else if id == markers.separator
-            && let Some(tag) = self.header.take().and_then(Header::into_known_tag)
-        {
-            self.channels.apply(tag, out);
+    fn write(&mut self, text: String, out: &mut Vec<Delta>) {
+        match &mut self.syntax {
+            _ if text.is_empty() => {}
+            Syntax::Tags(tags) => tags.channels.write(text, out),
+            Syntax::Markup(markup) => markup.write(&text, out),
+            Syntax::Raw | Syntax::Plain => out.push(Delta::Content(text)),
         }
     }
 }

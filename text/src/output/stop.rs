@@ -5,7 +5,7 @@
 pub struct StopStrings {
     strings: Vec<String>,
     held: String,
-    found: bool,
+    found: Option<String>,
 }
 
 impl StopStrings {
@@ -15,7 +15,12 @@ impl StopStrings {
     }
 
     pub fn found(&self) -> bool {
-        self.found
+        self.found.is_some()
+    }
+
+    /// The one that ended the text.
+    pub fn which(&self) -> Option<&str> {
+        self.found.as_deref()
     }
 
     /// The text that is now known to come before any stop string. Of several, the first to end counts, so that the
@@ -23,9 +28,9 @@ impl StopStrings {
     pub fn push(&mut self, text: &str) -> String {
         self.held.push_str(text);
         let places =
-            self.strings.iter().filter_map(|stop| self.held.find(stop.as_str()).map(|at| (at + stop.len(), at)));
-        if let Some((_, start)) = places.min() {
-            self.found = true;
+            self.strings.iter().filter_map(|stop| self.held.find(stop.as_str()).map(|at| (at + stop.len(), at, stop)));
+        if let Some((_, start, stop)) = places.min() {
+            self.found = Some(stop.clone());
             self.held.truncate(start);
             return self.flush();
         }

@@ -1,54 +1,51 @@
 //! Runs a chat template in the environment that transformers gives it.
 
 use std::fmt::Display;
-use std::path::Path;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Kwargs;
-use minijinja::{Environment, Error, ErrorKind, Value, context};
+use minijinja::value::{Kwargs, ValueKind};
+use minijinja::{Environment, Error, ErrorKind, Value};
 
 use super::TemplateConfig;
 use crate::json::{Json, Style};
-use crate::{ChatError, TextError, files};
 
 const NAME: &str = "chat_template";
 
 #[derive(Debug)]
-pub struct ChatTemplate(Environment<'static>);
+pub struct Jinja(Environment<'static>);
 
-impl ChatTemplate {
-    /// `chat_template.jinja` comes before the config's template.
-    pub fn open(folder: &Path, config: &TemplateConfig) -> Result<Option<Self>, TextError> {
-        let own_file = folder.join("chat_template.jinja");
-        let (path, source) = match files::read_optional(&own_file)? {
-            Some(source) => (own_file.as_path(), Some(source)),
-            None => (config.path(), config.chat_template()?.map(String::from)),
-        };
-        source.map(|source| Self::compile(&source, config).map_err(|error| TextError::file(path, error))).transpose()
-    }
-
-    fn compile(source: &str, config: &TemplateConfig) -> Result<Self, Error> {
+impl Jinja {
+    pub fn compile(source: &str, config: &TemplateConfig) -> Result<Self, Error> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_function("raise_exception", |message: String| Err::<Value, _>(failure(message)));
         environment.add_function("strftime_now", strftime_now);
         environment.add_filter("tojson", tojson);
+        environment.add_test("iterable", |value: &Value| value.kind() != ValueKind::None && value.try_iter().is_ok());
         for (key, name) in config.named_tokens() {
             environment.add_global(key.to_owned(), name);
         }
         // Jinja reads every line ending as a line feed.
-        environment.add_template_owned(NAME, source.replace("\r\n", "\n"))?;
+        environment.add_template_owned(NAME, without_generation_blocks(&source.replace("\r\n", "\n")))?;
         Ok(Self(environment))
     }
 
-    pub fn apply(&self, messages: &[Value], add_generation_prompt: bool) -> Result<String, ChatError> {
-        let variables = context! { messages => messages.to_vec(), add_generation_prompt, tools => (), documents => () };
-        self.0.get_template(NAME).and_then(|template| template.render(variables)).map_err(|error| {
-            let cause = error.detail().map_or_else(|| error.to_string(), String::from);
-            ChatError::new("messages", format!("was refused by this model's chat template: {cause}"))
-        })
+    /// An error gives the template's reason.
+    pub fn apply(&self, variables: Value) -> Result<String, String> {
+        let rendered = self.0.get_template(NAME).and_then(|template| template.render(variables));
+        rendered.map_err(|error| error.detail().map_or_else(|| error.to_string(), String::from))
     }
+}
+
+/// transformers' own tag only marks text for training. Another block in its place trims whitespace alike.
+fn without_generation_blocks(source: &str) -> String {
+    let replaced = |piece: &str| match piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+', ' '])) {
+        Some("generation") => piece.replacen("generation", "if true", 1),
+        Some("endgeneration") => piece.replacen("endgeneration", "endif", 1),
+        _ => piece.into(),
+    };
+    Vec::from_iter(source.split("{%").map(replaced)).join("{%")
 }
 
 fn strftime_now(format: &str) -> Result<String, Error> {

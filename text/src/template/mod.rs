@@ -1,82 +1,84 @@
 //! The chat format of a model that ships a Jinja template.
 
+mod calls;
 mod config;
 mod jinja;
+mod layout;
+mod markup;
+mod render;
 mod shield;
+mod variables;
 
-use minijinja::{Value, context};
+use std::path::Path;
+use std::sync::Arc;
 
 pub use config::TemplateConfig;
-pub use jinja::ChatTemplate;
+pub use markup::Markup;
 
-use crate::chat::{Message, Role, ToolChoice};
-use crate::{Chat, ChatError, Effort, Grammar, Prompt, Specials, Tokenizer};
+use crate::format::ChatFormat;
+use crate::guide::{Demands, Layout, Schemas};
+use crate::json::Json;
+use crate::output::Syntax;
+use crate::{Chat, ChatError, Grammar, Outline, Prompt, TextError, Tokenizer, files};
+use calls::Family;
+use jinja::Jinja;
 
-const NO_TOOLS: &str = "cannot be used: tools are not supported with this model's chat format";
-const NO_THINKING: &str = "cannot be used: this model has no thinking channel. Leave the field out";
+const OPEN_THINK: &str = "<think>";
+const CLOSE_THINK: &str = "</think>";
+/// As models write it, with its line feeds.
+const END_OF_REASONING: &str = "\n</think>\n\n";
 
-pub fn render(chat: &Chat, tokenizer: &Tokenizer, template: &ChatTemplate, limit: usize) -> Result<Prompt, ChatError> {
-    check_settings(chat)?;
-    let messages = chat.messages.iter().enumerate().map(|(at, message)| template_message(at, message, tokenizer));
-    let messages = messages.collect::<Result<Vec<_>, _>>()?;
-    let text = template.apply(&messages, true)?;
+#[derive(Debug)]
+pub struct ChatTemplate {
+    jinja: Jinja,
+    /// How the model writes calls, if we can read them.
+    family: Option<Family>,
+    thinks: bool,
+}
 
-    // Text never merges across a special, so at both ends of one an offset in the text has a count of tokens.
-    let mut ids = Vec::new();
-    let mut boundaries = Vec::new();
-    let mut offset = 0;
-    for stretch in tokenizer.stretches(&text) {
-        tokenizer.encode_onto(&shield::reveal(stretch.text), Specials::AsText, limit, &mut ids)?;
-        offset += stretch.text.len();
-        if let Some(special) = stretch.special {
-            boundaries.push((offset, ids.len()));
-            ids.push(special);
-            offset += tokenizer.token_bytes(special).len();
-            boundaries.push((offset, ids.len()));
+impl ChatTemplate {
+    /// `chat_template.jinja` comes before the config's template.
+    pub fn open(folder: &Path, config: &TemplateConfig) -> Result<Option<Self>, TextError> {
+        let own_file = folder.join("chat_template.jinja");
+        let (path, source) = match files::read_optional(&own_file)? {
+            Some(source) => (own_file.as_path(), Some(source)),
+            None => (config.path(), config.chat_template()?.map(String::from)),
+        };
+        let Some(source) = source else { return Ok(None) };
+        Ok(Some(Self {
+            jinja: Jinja::compile(&source, config).map_err(|error| TextError::file(path, error))?,
+            family: Family::of(&source),
+            thinks: source.contains(OPEN_THINK) || source.contains(CLOSE_THINK),
+        }))
+    }
+}
+
+impl ChatFormat for ChatTemplate {
+    fn render(&self, chat: &Chat, tokenizer: &Tokenizer, limit: usize) -> Result<(Prompt, Outline), ChatError> {
+        render::render(chat, tokenizer, self, limit)
+    }
+
+    fn thinks(&self) -> bool {
+        self.thinks
+    }
+
+    fn opening(&self, chat: &Chat) -> Grammar {
+        render::opening(chat, self)
+    }
+
+    fn syntax(&self, grammar: Grammar, functions: &Arc<[Json]>) -> Syntax {
+        let calls = self.family.filter(|_| !functions.is_empty());
+        match calls.is_some() || self.thinks {
+            true => Syntax::Markup(Markup::new(grammar == Grammar::K3Think, self.thinks, calls, functions.clone())),
+            false => Syntax::Plain,
         }
     }
-    if ids.is_empty() {
-        return Err(ChatError::new("messages", "came out of this model's chat template as an empty prompt"));
+
+    fn reads_by_functions(&self) -> bool {
+        true
     }
 
-    // A template may refuse part of a conversation, and then that part has no landmark.
-    let landmark = |count: usize| {
-        let opening = template.apply(&messages[..count], false).ok()?;
-        let shared = opening.bytes().zip(text.bytes()).take_while(|(a, b)| a == b).count();
-        boundaries.iter().rfind(|&&(offset, _)| offset <= shared).map(|&(_, tokens)| tokens)
-    };
-    let counts = [chat.leading_system_count(), messages.len()];
-    let landmarks = counts.into_iter().filter(|&count| count > 0).filter_map(landmark).collect();
-    Ok(Prompt::new(ids, Grammar::Plain, landmarks))
-}
-
-fn check_settings(chat: &Chat) -> Result<(), ChatError> {
-    if chat.tools.is_some() {
-        Err(ChatError::new("tools", NO_TOOLS))
-    } else if matches!(chat.tool_choice, ToolChoice::Required | ToolChoice::Named(_)) {
-        Err(ChatError::new("tool_choice", NO_TOOLS))
-    } else if chat.requested_effort.is_some_and(|effort| effort != Effort::None) {
-        Err(ChatError::new("reasoning_effort", NO_THINKING))
-    } else if chat.thinking_enabled {
-        Err(ChatError::new("thinking", NO_THINKING))
-    } else {
-        Ok(())
+    fn layout(&self, demands: Demands, schemas: &mut Schemas) -> Arc<dyn Layout> {
+        Arc::new(layout::MarkupLayout::new(self.family, self.thinks, demands, schemas))
     }
-}
-
-fn template_message(position: usize, message: &Message, tokenizer: &Tokenizer) -> Result<Value, ChatError> {
-    let no_tools = |field| Err(ChatError::new(format!("messages[{position}]{field}"), NO_TOOLS));
-    let role = match &message.role {
-        Role::System { tools: None } => "system",
-        Role::User => "user",
-        Role::Assistant { calls, .. } if calls.is_empty() => "assistant",
-        Role::System { .. } => return no_tools(".tools"),
-        Role::Assistant { .. } => return no_tools(".tool_calls"),
-        Role::Tool { .. } => return no_tools(""),
-    };
-    let content = shield::hide(&message.content.concat(), tokenizer);
-    Ok(match &message.name {
-        Some(name) => context! { role, content, name => shield::hide(name, tokenizer) },
-        None => context! { role, content },
-    })
 }

@@ -3,7 +3,9 @@
 mod files;
 mod goldens;
 mod granite;
+mod guides;
 mod k3_files;
+mod markup;
 mod parser;
 mod properties;
 mod requests;

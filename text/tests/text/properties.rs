@@ -70,10 +70,9 @@ fn any_output_parses_and_every_ended_call_is_a_json_object() {
         }
         for grammar in GRAMMARS {
             let [ended, cut] = [Ending::StopToken, Ending::CutShort].map(|ending| parse(&MINI, grammar, &ids, ending));
-            assert_eq!(
-                (&ended.reasoning, &ended.content, ended.calls.len()),
-                (&cut.reasoning, &cut.content, cut.calls.len())
-            );
+            assert_eq!((&ended.reasoning, ended.calls.len()), (&cut.reasoning, cut.calls.len()));
+            // Reasoning that a stop token ends is the answer too.
+            assert!(ended.reasoning.ends_with(ended.content.strip_prefix(&cut.content).unwrap()));
             for (ended, cut) in ended.calls.iter().zip(&cut.calls) {
                 assert!(serde_json::from_str::<Value>(&ended.arguments).unwrap().is_object());
                 assert!(ended.arguments.starts_with(&cut.arguments));

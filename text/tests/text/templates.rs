@@ -19,13 +19,11 @@ fn a_chat_has_the_ids_of_its_rendered_text() {
         {"role": "user", "content": "\n\nAgain"},
     ]});
     let system = "<|im_start|>system\nBe brief.<|im_end|>\n";
-    let history = format!(
-        "{system}<|im_start|>user\nreturn a <<|im_end|>\n<|im_start|>assistant\n<|im_end|>\n\
-         <|im_start|>user\n\n\nAgain<|im_end|>\n"
-    );
+    let first_turn = format!("{system}<|im_start|>user\nreturn a <<|im_end|>\n<|im_start|>assistant\n<|im_end|>\n");
+    let history = format!("{first_turn}<|im_start|>user\n\n\nAgain<|im_end|>\n");
     let prompt = render(&TEMPLATED, &request).unwrap();
     assert_eq!(prompt.ids, spelled(&TEMPLATED, &format!("{history}<|im_start|>assistant\n")));
-    assert_eq!(prompt.landmarks, [system, &history].map(|text| spelled(&TEMPLATED, text).len()));
+    assert_eq!(prompt.landmarks, [system, &first_turn, &history].map(|text| spelled(&TEMPLATED, text).len()));
     assert_eq!(prompt.grammar, Grammar::Plain);
 }
 
@@ -57,16 +55,16 @@ fn what_the_format_cannot_express_is_refused() {
         (json!({"messages": [user], "tools": [{}]}), "tools"),
         (json!({"messages": [user], "tool_choice": "required"}), "tool_choice"),
         (json!({"messages": [user], "tool_choice": {"function": {"name": "f"}}}), "tool_choice"),
-        (json!({"messages": [user], "reasoning_effort": "low"}), "reasoning_effort"),
-        (json!({"messages": [user], "thinking": {"type": "enabled"}}), "thinking"),
         (json!({"messages": [user, caller]}), "messages[1].tool_calls"),
         (json!({"messages": [user, {"role": "tool", "name": "f"}]}), "messages[1]"),
         (json!({"messages": [{"role": "system", "tools": [{}]}]}), "messages[0].tools"),
     ] {
         assert_eq!(render(&TEMPLATED, &request).unwrap_err().param, param);
     }
-    let mut chat = Chat::user("Hi");
+    let request = json!({"messages": [user], "thinking": {"type": "enabled"}, "reasoning_effort": "low"});
+    let mut chat = Chat::from_json(&request.to_string()).unwrap();
     chat.set_default_effort(Effort::High);
+    assert_eq!(TEMPLATED.without_effect(&chat), ["thinking", "reasoning_effort"]);
     assert_eq!(TEMPLATED.render(&chat).unwrap(), TEMPLATED.render(&Chat::user("Hi")).unwrap());
 }
 

@@ -10,6 +10,9 @@ use super::{DEADLINE, items, text, wait_until, with};
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
+pub const RESPONSES: &str = "/v1/responses";
+pub const MESSAGES: &str = "/v1/messages";
+pub const INFILL: &str = "/infill";
 
 pub struct Http {
     pub address: SocketAddr,
@@ -77,13 +80,18 @@ impl Http {
 
     /// A whole reply, held to the contract.
     pub fn whole(&self, path: &str, body: &Value) -> Value {
-        self.post(path, body).json(if path == CHAT { "ChatCompletion" } else { "Completion" })
+        self.post(path, body).json(match path {
+            CHAT => "ChatCompletion",
+            RESPONSES => "Response",
+            MESSAGES => "MessageReply",
+            INFILL => "Infill",
+            _ => "Completion",
+        })
     }
 
     /// A complete stream's chunks, held to the contract.
     pub fn streamed(&self, path: &str, body: &Value) -> Vec<Value> {
-        let schema = if path == CHAT { "ChatChunk" } else { "CompletionChunk" };
-        self.post(path, &with(body, json!({"stream": true}))).chunks(schema)
+        self.post(path, &with(body, json!({"stream": true}))).all_events(path)
     }
 
     /// Keeps the model busy until the connection is dropped.
@@ -163,6 +171,28 @@ impl Answer {
         Some(line.strip_prefix("data: ").unwrap_or_else(|| panic!("not a data line: {line}")).into())
     }
 
+    /// The next event's data, whose type must be the event's name.
+    pub fn named_event(&mut self) -> Option<Value> {
+        let name = (&mut self.body).lines().next()?.unwrap();
+        let data = self.chunk();
+        assert_eq!(name.strip_prefix("event: "), data["type"].as_str());
+        Some(data)
+    }
+
+    /// The rest of a stream from this path, held to the contract.
+    pub fn all_events(mut self, path: &str) -> Vec<Value> {
+        let schema = match path {
+            CHAT => return self.chunks("ChatChunk"),
+            COMPLETIONS => return self.chunks("CompletionChunk"),
+            RESPONSES => "ResponseEvent",
+            _ => "MessageEvent",
+        };
+        assert_eq!((self.status, self.header("content-type")), (200, Some("text/event-stream")));
+        let events = Vec::from_iter(std::iter::from_fn(|| self.named_event()));
+        assert_fits(schema, &events);
+        events
+    }
+
     pub fn chunk(&mut self) -> Value {
         serde_json::from_str(&self.event().unwrap()).unwrap()
     }
@@ -182,7 +212,7 @@ impl Answer {
         chunks
     }
 
-    fn expect(self, status: u16, schema: &str) -> Value {
+    pub fn expect(self, status: u16, schema: &str) -> Value {
         let head = (self.status, self.header("content-type") == Some("application/json"));
         let body = self.text();
         assert_eq!(head, (status, true), "{body}");

@@ -1,17 +1,19 @@
 //! Runs the binaries and talks to the server.
 
+pub mod apis;
 pub mod chats;
 pub mod files;
 mod http;
 pub mod hub;
 pub mod model;
 mod program;
+pub mod scripted;
 mod server;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-pub use http::{Answer, CHAT, COMPLETIONS, Http, assert_fits, joined};
+pub use http::{Answer, CHAT, COMPLETIONS, Http, INFILL, MESSAGES, RESPONSES, assert_fits, joined};
 pub use program::{Deltafin, Running};
 use serde_json::Value;
 pub use server::TestServer;

@@ -3,6 +3,8 @@ use std::ops::Deref;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use serde_json::Value;
+
 use super::{Deltafin, Http, Running, wait_until};
 
 /// A server process on a free port. It derefs to its client.
@@ -27,6 +29,13 @@ impl TestServer {
     pub fn log(&self, lines: usize) -> Vec<String> {
         wait_until("the log is written", || self.log.lock().unwrap().len() >= lines);
         self.log.lock().unwrap().clone()
+    }
+
+    /// The log's record of the reply with this id.
+    pub fn record_of(&self, id: &Value) -> Value {
+        let find = || self.log(0).into_iter().find(|line| line.contains(&format!("\"id\":{id}")));
+        wait_until("the request is logged", || find().is_some());
+        serde_json::from_str(&find().unwrap()).unwrap()
     }
 
     /// One that reuses nothing and guesses nothing.

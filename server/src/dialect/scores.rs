@@ -4,8 +4,8 @@ use deltafin_engine::Scored;
 use deltafin_text::Codec;
 use serde_json::{Map, Value, json};
 
+use super::Endpoint;
 use crate::job::Score;
-use crate::request::Endpoint;
 
 /// JSON has no infinity; OpenAI writes this for a token that can't occur.
 const LEAST_LOGPROB: f64 = -9999.0;
@@ -37,7 +37,7 @@ impl Scores {
             Endpoint::Chat => {
                 json!({"content": self.list(&content), "reasoning_content": self.list(&reasoning), "refusal": null})
             }
-            Endpoint::Completions => self.columns(&content),
+            _ => self.columns(&content),
         };
         self.offset = if ends_choice { 0 } else { self.offset };
         scores

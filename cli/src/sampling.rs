@@ -1,0 +1,42 @@
+//! The flags of sampling.
+
+use deltafin_engine::Sampling;
+use deltafin_server::Decoding;
+
+#[derive(clap::Args)]
+pub struct SamplingArgs {
+    /// Draw tokens at this temperature, from 0 to 2 [default: 0, which takes the best]
+    #[arg(long, value_name = "T", value_parser = temperature)]
+    temperature: Option<f32>,
+    /// Draw only from the best tokens whose probabilities add up to this
+    #[arg(long, value_name = "P", requires = "temperature", value_parser = share)]
+    #[arg(default_value_t = Decoding::default().top_p)]
+    top_p: f32,
+    /// The same seed gives the same text [default: a fresh one, which is shown]
+    #[arg(long, value_name = "N", requires = "temperature")]
+    seed: Option<u64>,
+}
+
+impl SamplingArgs {
+    pub fn sampling(&self) -> Option<Sampling> {
+        let seed = self.seed.unwrap_or_else(|| fastrand::u32(..).into());
+        let sampling = Sampling::new(self.temperature?, seed)?.with_top_p(self.top_p);
+        if self.seed.is_none() {
+            tracing::info!("sampling with --seed {seed}");
+        }
+        Some(sampling)
+    }
+}
+
+pub fn temperature(text: &str) -> Result<f32, String> {
+    up_to(2.0, text)
+}
+
+pub fn share(text: &str) -> Result<f32, String> {
+    up_to(1.0, text)
+}
+
+fn up_to(most: f32, text: &str) -> Result<f32, String> {
+    let number = text.parse().ok().filter(|number| (0.0..=most).contains(number));
+    number.ok_or_else(|| format!("must be a number from 0 to {most}"))
+}

@@ -1,0 +1,186 @@
+//! Whatever a model would rather say, a guided reply fits its schema.
+
+use deltafin_text::{Chat, ChatError, Codec, Ending, Guide, Reply};
+use fastrand::Rng;
+use serde_json::{Value, json};
+
+use crate::markup::{GRANITE, QWEN};
+use crate::support::{CHATML, MINI, TINY, spelled, with_template};
+
+/// Types as Pydantic and Zod write them, each with a value that it must allow.
+fn everyday_types() -> Vec<(Value, Value)> {
+    let tagged = |tag: &str| json!({"type": "object", "properties": {"kind": {"const": tag}}, "required": ["kind"]});
+    let map = |names| json!({"type": "object", "propertyNames": names, "additionalProperties": {"type": "boolean"}});
+    vec![
+        (json!({"type": "string", "description": "Any."}), json!("a \"b\"\n\\")),
+        (json!({"type": "string", "maxLength": 3}), json!("\"\n\\")),
+        (json!({"enum": ["a\"b", "c\nd", 7, null]}), json!("c\nd")),
+        (json!({"type": "string", "pattern": "^[a-c]{2}$", "deprecated": true}), json!("ab")),
+        (json!({"type": "string", "format": "date"}), json!("2026-12-29")),
+        (json!({"type": "integer", "minimum": i64::MIN, "maximum": i64::MAX}), json!(-9_000_000_000_000_000_000i64)),
+        (json!({"type": "integer", "minimum": 0, "maximum": u64::MAX}), json!(9_000_000_000_000_000_000i64)),
+        (json!({"type": "integer", "exclusiveMinimum": 0, "maximum": 9_007_199_254_740_991u64}), json!(1)),
+        (json!({"type": "number", "minimum": f64::MIN, "maximum": f64::MAX}), json!(-2.5)),
+        (json!({"anyOf": [{"type": "boolean"}, {"type": "null"}], "default": null}), json!(null)),
+        (json!({"anyOf": [{"not": {}}, {"const": 1}]}), json!(1)),
+        (
+            json!({"type": "array", "items": {"$ref": "#/$defs/Colour"}, "maxItems": 2, "uniqueItems": false}),
+            json!(["red"]),
+        ),
+        (
+            json!({"type": "array", "items": [{"const": 1}, {"type": "null"}], "additionalItems": false}),
+            json!([1, null]),
+        ),
+        (
+            json!({"oneOf": [{"$ref": "#/$defs/Boat"}, tagged("bus")], "discriminator": {"propertyName": "kind"}}),
+            json!({"kind": "boat"}),
+        ),
+        (map(json!({"type": "string"})), json!({"a": true})),
+        (map(json!({"$ref": "#/$defs/Colour"})), json!({"red": true})),
+        (map(json!({"type": "string", "pattern": "^x.$"})), json!({"xy": true})),
+        (json!({"anyOf": [{"$ref": "#"}, {"const": 0}]}), json!({"value": 0})),
+    ]
+}
+
+fn holding(value: &Value) -> Value {
+    let boat = json!({"type": "object", "properties": {"kind": {"const": "boat"}}, "required": ["kind"]});
+    json!({
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "type": "object",
+        "properties": {"value": value, "note": {"type": "integer", "minimum": 1, "maximum": 3}},
+        "required": ["value"],
+        "additionalProperties": false,
+        "$defs": {"Colour": {"type": "string", "enum": ["red", "blue"]}, "Boat": boat},
+    })
+}
+
+fn chat(extra: Value) -> Chat {
+    let mut request = json!({"messages": [{"role": "user", "content": "Go."}], "reasoning_effort": "none"});
+    request.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+    Chat::from_json(&request.to_string()).unwrap()
+}
+
+fn formatted(schema: &Value, strict: bool) -> Chat {
+    chat(json!({"response_format": {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}}))
+}
+
+fn calling(schema: &Value, choice: &str) -> Chat {
+    chat(json!({"tools": [{"function": {"name": "f", "parameters": schema, "strict": true}}], "tool_choice": choice}))
+}
+
+fn guide(codec: &Codec, chat: &Chat) -> Result<Guide, ChatError> {
+    codec.guide(chat).map(Option::unwrap)
+}
+
+fn takes(mut guide: Guide, ids: &[u32]) -> bool {
+    ids.iter().all(|&id| guide.is_over() || guide.allows(id) && guide.push(id).is_ok()) && guide.is_over()
+}
+
+/// A reply of random tokens that lean to ending things, if it comes to an end.
+fn babble(codec: &Codec, chat: &Chat, random: &mut Rng) -> Option<Reply> {
+    let mut guide = guide(codec, chat).unwrap();
+    let mut parser = guide.parser(codec.render(chat).unwrap().grammar);
+    let mut deltas = Vec::new();
+    let vocab = codec.tokenizer().vocab_size() as u32;
+    let is_ending =
+        |id| codec.tokenizer().is_special(id) || matches!(codec.tokenizer().token_bytes(id), [b'"' | b'}' | b']']);
+    for _ in 0..400 {
+        let lean = if random.u8(..3) == 0 { 1.0 } else { 0.0 };
+        let mut logits = Vec::from_iter((0..vocab).map(|id| random.f32() + if is_ending(id) { lean } else { 0.0 }));
+        guide.mask(&mut logits).unwrap();
+        let other = random.u32(..vocab);
+        assert_eq!(guide.allows(other), logits[other as usize].is_finite());
+        let id = (0..vocab).max_by(|&a, &b| logits[a as usize].total_cmp(&logits[b as usize])).unwrap();
+        assert!(guide.forced().first().is_none_or(|&forced| forced == id));
+        guide.push(id).unwrap();
+        parser.push(id, &mut deltas);
+        if guide.is_over() {
+            parser.finish(Ending::StopToken, &mut deltas);
+            let mut reply = Reply::default();
+            deltas.iter().for_each(|delta| reply.absorb(delta));
+            return Some(reply);
+        }
+    }
+    None
+}
+
+#[test]
+fn answers_and_forced_calls_fit_everyday_types_in_every_format() {
+    let codecs =
+        [MINI.clone(), with_template(&format!("{QWEN}{CHATML}")), with_template(&format!("{GRANITE}{CHATML}"))];
+    let random = &mut Rng::with_seed(14);
+    let tied = json!({"anyOf": [{"properties": {"a": {"const": 1}}, "required": ["a"]}], "type": "object"});
+    for schema in everyday_types().iter().map(|(own, _)| holding(own)).chain([tied]) {
+        let validator = jsonschema::validator_for(&schema).unwrap();
+        let assert_fits = |json: &str| assert!(validator.is_valid(&json.parse().expect(json)), "{json} for {schema}");
+        for codec in &codecs {
+            let mut replies = |chat: Chat| {
+                assert_eq!(guide(codec, &chat).unwrap().unenforced(), [""; 0], "{schema}");
+                let replies = Vec::from_iter((0..12).filter_map(|_| babble(codec, &chat, random)).take(2));
+                assert!(!replies.is_empty(), "{schema}");
+                replies
+            };
+            replies(formatted(&schema, true))
+                .iter()
+                .filter(|reply| reply.reasoning.is_empty())
+                .for_each(|reply| assert_fits(&reply.content));
+            for reply in replies(calling(&schema, "required")) {
+                assert!(reply.content.is_empty() && !reply.calls.is_empty(), "{reply:?}");
+                reply.calls.iter().for_each(|call| assert_fits(&call.arguments));
+            }
+        }
+    }
+}
+
+#[test]
+fn what_fits_is_allowed_with_its_keys_in_either_order() {
+    for (own, value) in everyday_types() {
+        for object in [json!({"value": value, "note": 2}), json!({"note": 2, "value": value})] {
+            let answer = spelled(&TINY, &format!("{object}<|close|>"));
+            assert!(takes(guide(&TINY, &formatted(&holding(&own), true)).unwrap(), &answer), "{object}");
+
+            let call = json!({"function": {"name": "f", "arguments": object}});
+            let turn = chat(json!({"messages": [{"role": "assistant", "content": "Now.", "tool_calls": [call]}]}));
+            let opening = spelled(&TINY, r#"<|open|>message role="assistant"<|sep|><|open|>response<|sep|>"#);
+            let ids = TINY.render(&turn).unwrap().ids;
+            assert!(takes(guide(&TINY, &calling(&holding(&own), "auto")).unwrap(), &ids[opening.len()..]), "{object}");
+        }
+    }
+}
+
+#[test]
+fn what_is_beyond_the_grammar_is_named_and_only_a_strict_format_is_refused_for_it() {
+    let overlapping = json!([{"type": "object"}, {"type": "object", "required": ["a"]}]);
+    for (own, keyword, allowed, barred) in [
+        (json!({"type": "array", "uniqueItems": true}), "uniqueItems", "[1,1]", "7"),
+        (json!({"type": "string", "pattern": "^(?!-(x|[)]))[a-z-]+$"}), "pattern", r#""-x""#, r#""A""#),
+        (json!({"oneOf": overlapping}), "oneOf", "{}", "[]"),
+        (json!({"type": "integer", "not": {"const": 1}}), "not", "1", "true"),
+        (json!({"type": "string", "format": "path"}), "format", r#""a""#, "1"),
+    ] {
+        let schema = holding(&own);
+        let loose = guide(&TINY, &formatted(&schema, false)).unwrap();
+        let answer = |value| spelled(&TINY, &format!(r#"{{"value":{value}}}<|close|>"#));
+        assert!(takes(loose.clone(), &answer(allowed)) && !takes(loose.clone(), &answer(barred)), "{own}");
+        assert_eq!([loose.unenforced(), guide(&TINY, &calling(&schema, "auto")).unwrap().unenforced()], [[keyword]; 2]);
+        let refusal = guide(&TINY, &formatted(&schema, true)).err();
+        assert!(refusal.map_or(keyword == "format", |error| error.message.contains(keyword)), "{own}");
+    }
+}
+
+#[test]
+fn a_function_that_is_not_strict_stays_free_beside_one_that_is() {
+    let closed = json!({"type": "object", "additionalProperties": false});
+    let tools = json!([{"function": {"name": "a", "parameters": closed}}, {"function": {"name": "b", "parameters": closed, "strict": true}}]);
+    let guide = guide(&TINY, &chat(json!({"tools": tools}))).unwrap();
+    let call = |name| {
+        let argument = r#"<|open|>argument key="x" type="number"<|sep|>1<|close|>argument<|sep|>"#;
+        spelled(
+            &TINY,
+            &format!(
+                r#"<|open|>tools<|sep|><|open|>call tool="{name}" index="1"<|sep|>{argument}<|close|>call<|sep|><|close|>"#
+            ),
+        )
+    };
+    assert_eq!(["a", "b", "c"].map(|name| takes(guide.clone(), &call(name))), [true, false, false]);
+}
