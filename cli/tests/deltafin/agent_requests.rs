@@ -116,8 +116,8 @@ fn an_agents_next_step_reads_only_what_is_new() {
 
 #[test]
 fn in_no_agents_conversation_is_a_shared_token_read_a_third_time() {
-    // A state is not worth saving for fewer.
-    const SLACK: usize = 8;
+    // No state is saved for fewer than 8 tokens, and one is saved at the start of a word of up to 8.
+    const SLACK: usize = 15;
     let edited = |id: &str, from: &str, to: &str| entry(&id.into()).to_string().replace(from, to).parse().unwrap();
     let mut all = items(&golden("fixtures/agent-requests.json")).to_vec();
     all.push(edited("opencode-next-day", "Sun Dec 27", "Mon Dec 28"));

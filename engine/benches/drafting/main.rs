@@ -3,7 +3,8 @@
 //! `cargo bench -p deltafin-engine -- [SETTING]...` prints a table and fails if a target is missed. The settings are
 //! mini-cached, mini-disk, mini-delayed, granite-cached and granite-disk. Granite's need the folders of Granite and
 //! SmolLM2-135M-Instruct in `DELTAFIN_GRANITE` and `DELTAFIN_SMOLLM`. Engines live through a setting, as in a server.
-//! `--each` also prints each prompt's seconds, and what the drafters did.
+//! `--each` also prints each prompt's seconds, and what the drafters did. `--sampled` draws tokens at temperature 1 and
+//! top_p 0.95, where the only target is to be no slower than without drafts.
 
 mod prompts;
 mod race;
@@ -12,7 +13,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use deltafin_engine::DrafterChoice::{self, Auto, Dspark, Lookup, Off, Text};
-use deltafin_engine::{Admitted, Engine, Options, Request};
+use deltafin_engine::{Admitted, Engine, Options, Request, Sampling};
 use deltafin_text::{Chat, Grammar, Prompt, Specials};
 
 const OF_NO_DRAFTS: f64 = 0.97;
@@ -82,7 +83,7 @@ fn granite(cached: bool) -> Option<Setting> {
     Some(Setting { options, delay: Duration::ZERO, repeats: 1, workloads })
 }
 
-fn request(engine: &Engine, workload: &Workload, text: &str) -> Admitted {
+fn request(engine: &Engine, workload: &Workload, text: &str, seed: u64) -> Admitted {
     let served = engine.served();
     let prompt = if workload.name == "code" {
         let ids = served.codec.tokenizer().encode(text, Specials::AsText).expect("a prompt");
@@ -93,7 +94,15 @@ fn request(engine: &Engine, workload: &Workload, text: &str) -> Admitted {
         let chat = serde_json::json!({"messages": [system, {"role": "user", "content": text}]});
         served.codec.render(&Chat::from_json(&chat.to_string()).expect("a chat")).expect("a prompt")
     };
-    served.admit(Request::new(prompt, workload.tokens)).expect("a request")
+    let admitted = served.admit(Request::new(prompt, workload.tokens)).expect("a request");
+    match Sampling::new(1.0, seed).filter(|_| has_flag("--sampled")) {
+        Some(sampling) => admitted.sampled(sampling.with_top_p(0.95)),
+        None => admitted,
+    }
+}
+
+fn has_flag(flag: &str) -> bool {
+    std::env::args().any(|argument| argument == flag)
 }
 
 fn median(values: impl Iterator<Item = f64>) -> f64 {
@@ -117,15 +126,17 @@ fn measure(name: &str, setting: &Setting) -> bool {
     let (mut off, mut auto, mut met) = (open(Off, None), open(Auto, None), true);
     for workload in &setting.workloads {
         let mut named = (workload.drafter != Auto).then(|| open(workload.drafter, None));
-        let mut fixed: Vec<_> = workload.fixed.iter().map(|&(drafter, width)| open(drafter, Some(width))).collect();
+        let (widths, target) =
+            if has_flag("--sampled") { (&[][..], OF_NO_DRAFTS) } else { (&workload.fixed[..], workload.target) };
+        let mut fixed: Vec<_> = widths.iter().map(|&(drafter, width)| open(drafter, Some(width))).collect();
         let mut seconds: Vec<Vec<f64>> = Vec::new();
-        for text in workload.prompts.repeat(setting.repeats) {
-            let request = request(&off, workload, text);
+        for (seed, text) in (0..).zip(workload.prompts.repeat(setting.repeats)) {
+            let request = request(&off, workload, text, seed);
             let arms = [&mut off, named.as_mut().unwrap_or(&mut auto)].into_iter().chain(&mut fixed);
             let results = race::race(arms.collect(), &request, setting.delay);
             assert!(results.iter().all(|(outcome, _)| outcome.logits_digest == results[0].0.logits_digest));
             seconds.push(results.iter().map(|(_, seconds)| *seconds).collect());
-            if std::env::args().any(|argument| argument == "--each") {
+            if has_flag("--each") {
                 let drafters = results[1].0.stats.drafters.iter();
                 let drafters = drafters.map(|d| {
                     format!("{} {}/{} in {} asks, {:.3} s", d.name, d.accepted, d.drafted, d.asked, d.seconds)
@@ -136,14 +147,14 @@ fn measure(name: &str, setting: &Setting) -> bool {
         let ratios = |arm: usize, against: usize| seconds.iter().map(move |times| times[against] / times[arm]);
         let (gain, worst) = (median(ratios(1, 0)), ratios(1, 0).fold(f64::MAX, f64::min));
         let of_best = (2..2 + fixed.len()).map(|arm| median(ratios(1, arm))).reduce(f64::min);
-        let good = gain >= workload.target && of_best.is_none_or(|ratio| ratio >= OF_THE_BEST_WIDTH);
+        let good = gain >= target && of_best.is_none_or(|ratio| ratio >= OF_THE_BEST_WIDTH);
         met &= good;
         print!(
-            "{name:14} {:5} {:?} {gain:.2}x (worst pair {worst:.2}x, target {})",
-            workload.name, workload.drafter, workload.target
+            "{name:14} {:5} {:?} {gain:.2}x (worst pair {worst:.2}x, target {target})",
+            workload.name, workload.drafter
         );
         of_best.inspect(|ratio| print!(", {ratio:.2}x the best of"));
-        for (arm, (drafter, width)) in (2..).zip(&workload.fixed) {
+        for (arm, (drafter, width)) in (2..).zip(widths) {
             print!(" {drafter:?}{width}={:.2}", median(ratios(arm, 0)));
         }
         println!(": {}", if good { "met" } else { "MISSED" });

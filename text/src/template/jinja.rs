@@ -6,7 +6,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value};
 
-use super::TemplateConfig;
+use super::{TemplateConfig, shield};
 use crate::json::{Json, Style};
 
 const NAME: &str = "chat_template";
@@ -57,9 +57,7 @@ fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     let indent: Option<usize> = options.get("indent")?;
     let separators: Option<Vec<String>> = options.get("separators")?;
     let sort_keys = options.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
-    if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
-        return Err(failure("tojson does not support ensure_ascii"));
-    }
+    let ensure_ascii = options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false);
     options.assert_all_used()?;
     let (comma, colon) = match separators.as_deref() {
         Some([comma, colon]) => (comma.as_str(), colon.as_str()),
@@ -67,7 +65,16 @@ fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
         None => (if indent.is_some() { "," } else { ", " }, ": "),
     };
     let json = serde_json::to_string(value).and_then(|text| Json::parse(&text)).map_err(failure)?;
-    Ok(json.print(Style { comma, colon, indent, sort_keys }))
+    let text = json.print(Style { comma, colon, indent, sort_keys });
+    Ok(if ensure_ascii { in_ascii(&text) } else { text })
+}
+
+fn in_ascii(json: &str) -> String {
+    let spell = |unit: u16| match char::from_u32(unit.into()) {
+        Some(character) if character.is_ascii() || character == shield::ESCAPE => character.to_string(),
+        _ => format!("\\u{unit:04x}"),
+    };
+    json.encode_utf16().map(spell).collect()
 }
 
 fn failure(cause: impl Display) -> Error {

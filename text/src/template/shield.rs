@@ -4,7 +4,7 @@
 use crate::Tokenizer;
 
 /// A Unicode noncharacter. With the six hex digits after it, it stands for one character.
-const ESCAPE: char = '\u{fdd0}';
+pub const ESCAPE: char = '\u{fdd0}';
 const DIGITS: usize = 6;
 
 /// Disguises the first character of each special's name, and of an unfinished name at the end, which the next message

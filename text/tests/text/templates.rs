@@ -41,6 +41,7 @@ fn templates_have_what_transformers_gives_them() {
     assert_eq!(output_of("{{ {'b': ['<é>', 1.0], 'a': {}} | tojson }}"), r#"{"b": ["<é>", 1.0], "a": {}}"#);
     assert_eq!(output_of("{{ {'b': [1], 'a': []} | tojson(indent=1) }}"), "{\n \"b\": [\n  1\n ],\n \"a\": []\n}");
     assert_eq!(output_of("{{ {'b': 1, 'a': 2} | tojson(separators=(',', ':'), sort_keys=true) }}"), r#"{"a":2,"b":1}"#);
+    assert_eq!(output_of("{{ 'é🌊' | tojson(ensure_ascii=true) }}"), r#""\u00e9\ud83c\udf0a""#);
     assert!(output_of("{{ strftime_now('%Y') }}").parse::<u32>().unwrap() >= 2025);
 
     let error = with_template("{{ raise_exception('Roles must alternate') }}").render(&Chat::user("Hi")).unwrap_err();
