@@ -5,7 +5,7 @@ use std::ops::Range;
 use deltafin_kv::{Keep, Mark, Segment, Sequence};
 
 use crate::drafting::{Drafters, Room};
-use crate::landmarks::{Landmarks, word_start};
+use crate::landmarks::Landmarks;
 use crate::output::{Output, Unfinished};
 use crate::plan::{Pools, Usage};
 use crate::stats::Tally;
@@ -187,8 +187,7 @@ impl<'a> Generation<'a> {
         let shared = engine.recent.shared(known);
         self.start_from(saved.map_or_else(|| engine.model.new_sequence(), Ok)?);
         if !self.is_known && engine.needs_landmarks() {
-            let point = word_start(self.output.history(), shared, engine.served().codec.tokenizer());
-            self.landmarks.part_at(point, self.saved);
+            self.landmarks.part_at(self.output.history(), shared, self.saved, engine.served().codec.tokenizer());
         }
         engine.drafting.equip(&mut self.drafters, &self.output.request, |_| false);
         Ok(())

@@ -25,7 +25,7 @@ pub fn raw_landmarks(ids: &[u32], is_scored: bool, tokenizer: &Tokenizer) -> Vec
 }
 
 /// The start of the word in which a prompt parts from another. The next may part at another letter of it, as a date does.
-pub fn word_start(ids: &[u32], parting: usize, tokenizer: &Tokenizer) -> usize {
+fn word_start(ids: &[u32], parting: usize, tokenizer: &Tokenizer) -> usize {
     let is_blank = |byte: Option<&u8>| byte.is_some_and(u8::is_ascii_whitespace);
     let starts_word = |&at: &usize| {
         let [before, after] = [ids[at - 1], ids[at]];
@@ -34,6 +34,11 @@ pub fn word_start(ids: &[u32], parting: usize, tokenizer: &Tokenizer) -> usize {
             || tokenizer.is_special(before)
     };
     (1..=parting).rev().take(LEAST_GAIN).find(starts_word).unwrap_or(parting)
+}
+
+/// The same for its line, if that is near: questions about one document often begin alike.
+fn line_start(ids: &[u32], parting: usize, tokenizer: &Tokenizer) -> Option<usize> {
+    (1..=parting).rev().take(2 * LEAST_GAIN - 1).find(|&at| tokenizer.token_bytes(ids[at - 1]).ends_with(b"\n"))
 }
 
 /// A prompt's landmarks: its own, and where it was seen to part from another.
@@ -54,13 +59,15 @@ impl Landmarks {
         }
     }
 
-    /// For a prompt that is read from `start` on.
-    pub fn part_at(&mut self, point: usize, start: usize) {
-        let before = self.all.iter().copied().filter(|&landmark| landmark <= point).fold(start, usize::max);
-        if point >= before + LEAST_GAIN {
-            self.add(point);
-            self.parting = Some(point);
-        }
+    /// For a prompt that is read from `start` on, and shares so many of its `ids` with another.
+    pub fn part_at(&mut self, ids: &[u32], shared: usize, start: usize, tokenizer: &Tokenizer) {
+        let gains = |&point: &usize| {
+            let before = self.all.iter().copied().filter(|&landmark| landmark <= point).fold(start, usize::max);
+            point >= before + LEAST_GAIN
+        };
+        self.parting =
+            line_start(ids, shared, tokenizer).into_iter().chain([word_start(ids, shared, tokenizer)]).find(gains);
+        self.parting.into_iter().for_each(|point| self.add(point));
     }
 
     /// Those inside a chunk. If there is no `room` for all, the last matters most, then the parting, then the first.

@@ -193,3 +193,11 @@ fn a_changed_call_does_not_cost_the_reasoning() {
     let second = server.whole(CHAT, &continued(&request, &[message, result]));
     assert!(used(&second, "cached_tokens") >= used(&first, "prompt_tokens") + used(&first, "reasoning_tokens"));
 }
+
+#[test]
+fn a_third_question_finds_its_document_although_the_first_two_began_alike() {
+    let server = TestServer::start(&[]);
+    let ask = |question| server.whole(CHAT, &with(&user(&(source_file(40) + question)), json!({"max_tokens": 0})));
+    let [.., third] = ["Which is the first?", "Which is the last?", "Name one."].map(ask);
+    assert!(used(&third, "cached_tokens") + 30 > used(&third, "prompt_tokens"), "{third}");
+}

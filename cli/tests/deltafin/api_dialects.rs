@@ -187,8 +187,10 @@ fn every_error_of_messages_has_anthropics_shape() {
 #[test]
 fn only_allowed_tools_are_called_and_the_prompt_keeps_all() {
     let server = TestServer::start(&[]);
-    let functions =
-        [weather_function(), json!({"name": "rest", "description": "Rest.", "parameters": {"properties": {}}})];
+    let functions = [
+        weather_function(),
+        json!({"name": "rest", "description": "Rest.", "parameters": {"additionalProperties": false}}),
+    ];
     let named = json!({"type": "function", "function": {"name": "rest"}});
     for (path, choice) in [
         (CHAT, json!({"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named]}})),
@@ -206,4 +208,12 @@ fn only_allowed_tools_are_called_and_the_prompt_keeps_all() {
         assert!(free.calls[0].0 == "get_weather" && held.prompt_tokens >= free.prompt_tokens);
         assert_eq!((held.text.as_str(), &held.calls[0]), ("", &("rest".into(), json!({}))));
     }
+}
+
+#[test]
+fn a_dropped_image_stays_dropped_in_a_stored_response() {
+    let server = TestServer::start(&["--ignore-field=input_image", "--max-tokens=0"]);
+    let parts = json!([{"type": "input_text", "text": "Hi"}, {"type": "input_image", "image_url": "data:,"}]);
+    let first = server.whole(RESPONSES, &json!({"input": [{"role": "user", "content": parts}]}));
+    assert_eq!(server.post(RESPONSES, &json!({"previous_response_id": first["id"], "input": "Go on."})).status, 200);
 }

@@ -9,7 +9,7 @@ use crate::request::Body;
 
 /// `text` is the body as the chat is to be read from it.
 pub fn read(app: &App, dialect: Dialect, body: &Body, text: &str) -> Result<Chat, ApiError> {
-    let mut chat = Chat::read(dialect, text, &body.dropped_inside)?;
+    let mut chat = Chat::read(dialect, text, &body.dropped_types)?;
     chat.set_default_effort(app.settings.reasoning_effort);
     if let Some(tokens) = app.decoding.reasoning_budget {
         chat.limit_reasoning(tokens);

@@ -23,10 +23,10 @@ const READ_INSIDE: [&str; 17] = [
     "name",
     "output",
     "reasoning",
+    "reasoning_content",
     "role",
     "summary",
     "text",
-    "thinking",
     "tool",
     "tools",
     "type",
@@ -38,7 +38,9 @@ pub struct Body<'a> {
     fields: Map<String, Value>,
     ignored: Vec<String>,
     /// The ignored keys and types of parts that its messages had.
-    pub dropped_inside: Vec<String>,
+    dropped_inside: Vec<String>,
+    /// All the types of parts that are ignored. A stored response may have had some too.
+    pub dropped_types: Vec<String>,
 }
 
 impl<'a> Body<'a> {
@@ -52,9 +54,10 @@ impl<'a> Body<'a> {
             return Err(ApiError::invalid("the body must be a JSON object"));
         };
         let ignored = ignored_fields.iter().filter(|&name| fields.shift_remove(name).is_some()).cloned().collect();
-        let is_dropped = |name: &&String| !READ_INSIDE.contains(&name.as_str()) && drop_inside(&mut fields, name);
-        let dropped_inside = ignored_fields.iter().filter(is_dropped).cloned().collect();
-        Ok(Self { source, fields, ignored, dropped_inside })
+        let dropped_types =
+            Vec::from_iter(ignored_fields.iter().filter(|name| !READ_INSIDE.contains(&name.as_str())).cloned());
+        let dropped_inside = dropped_types.iter().filter(|name| drop_inside(&mut fields, name)).cloned().collect();
+        Ok(Self { source, fields, ignored, dropped_inside, dropped_types })
     }
 
     /// Refuses the first bad field.

@@ -73,8 +73,9 @@ fn message(body: &Body, field: &Field) -> Result<Message, ChatError> {
     };
     let mut parts = content::texts(body, &field.member("content")?)?;
     parts.extend(text("refusal")?);
-    let has_cache_mark = content::has_cache_mark(field);
-    Ok(Message { name: text("name")?, has_cache_mark, ..Message::new(role, parts, &field.path) })
+    let mut message = Message { name: text("name")?, ..Message::new(role, parts, &field.path) };
+    content::mark(&mut message, field.value, field.value.get("content"));
+    Ok(message)
 }
 
 fn call(field: &Field) -> Result<PastCall, ChatError> {

@@ -2,7 +2,7 @@
 
 use super::body::Body;
 use super::field::Field;
-use super::{Chat, PastCall, ResponseFormat, ToolChoice};
+use super::{Chat, Message, PastCall, ResponseFormat, ToolChoice};
 use crate::ChatError;
 use crate::json::{Json, Style};
 
@@ -27,10 +27,11 @@ pub fn part(field: &Field) -> Result<String, ChatError> {
     }
 }
 
-/// On a message or on one of its parts.
-pub fn has_cache_mark(message: &Field) -> bool {
+/// Takes over the `cache_control` of the message as it was sent, and of its `parts`.
+pub fn mark(message: &mut Message, sent: &Json, parts: &Json) {
     let is_marked = |value: &Json| !matches!(value.get("cache_control"), Json::Null);
-    is_marked(message.value) || message.value.get("content").items().iter().any(is_marked)
+    message.has_cache_mark = is_marked(sent) || parts.items().last().is_some_and(is_marked);
+    message.parts_after_mark = parts.items().iter().rev().skip(1).position(is_marked).map(|skipped| skipped + 1);
 }
 
 pub fn call(id: &Field, name: &Field, arguments: &Field) -> Result<PastCall, ChatError> {

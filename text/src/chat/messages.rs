@@ -41,7 +41,9 @@ fn system(body: &Body, chat: &mut Chat, field: &Field) -> Result<(), ChatError> 
         chat.dropped.push(BILLING_HEADER.into());
     }
     if parts.iter().any(|part| !part.is_empty()) {
-        chat.messages.push(Message::new(Role::System { tools: None }, parts, &field.path));
+        let mut message = Message::new(Role::System { tools: None }, parts, &field.path);
+        content::mark(&mut message, field.value, field.value);
+        chat.messages.push(message);
     }
     Ok(())
 }
@@ -57,7 +59,7 @@ fn conversation(body: &Body, chat: &mut Chat, field: &Field) -> Result<(), ChatE
             _ => return Err(role.refuse("must be user, assistant or system")),
         };
         chat.messages.extend(turn);
-        chat.messages.last_mut().into_iter().for_each(|last| last.has_cache_mark = content::has_cache_mark(&item));
+        chat.messages.last_mut().into_iter().for_each(|last| content::mark(last, item.value, blocks.value));
     }
     let last = field.items()?.last().ok_or_else(|| field.refuse("must hold at least one message"))?;
     if last.member("role")?.text()? == "assistant" { chat.continue_last_message(&last.path) } else { Ok(()) }

@@ -68,6 +68,8 @@ pub(crate) struct Message {
     pub path: String,
     /// Whether the client expects later requests to share all up to its end.
     pub has_cache_mark: bool,
+    /// So many of its last parts follow such a mark, if one stands among them.
+    pub parts_after_mark: Option<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -127,7 +129,7 @@ impl Begun<'_> {
 
 impl Message {
     fn new(role: Role, content: Vec<String>, path: &str) -> Self {
-        Self { role, name: None, content, path: path.into(), has_cache_mark: false }
+        Self { role, name: None, content, path: path.into(), has_cache_mark: false, parts_after_mark: None }
     }
 }
 

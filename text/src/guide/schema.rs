@@ -4,20 +4,28 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value, json};
 
-const ANNOTATIONS: [&str; 13] = [
-    "$comment",
-    "$defs",
-    "$id",
-    "$schema",
-    "contentSchema",
-    "default",
-    "definitions",
-    "deprecated",
-    "description",
-    "examples",
-    "readOnly",
-    "title",
-    "writeOnly",
+/// Those that the grammar has in full.
+const SUPPORTED: [&str; 20] = [
+    "$ref",
+    "additionalItems",
+    "additionalProperties",
+    "allOf",
+    "anyOf",
+    "const",
+    "enum",
+    "format",
+    "items",
+    "maxItems",
+    "maxLength",
+    "minItems",
+    "minLength",
+    "nullable",
+    "oneOf",
+    "pattern",
+    "prefixItems",
+    "properties",
+    "required",
+    "type",
 ];
 const UNSUPPORTED: [&str; 16] = [
     "$dynamicRef",
@@ -42,8 +50,8 @@ const FRAGILE: [&str; 4] = ["maxProperties", "minProperties", "multipleOf", "pat
 const FORMATS: [&str; 10] =
     ["date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid"];
 const BOUNDS: [&str; 4] = ["exclusiveMaximum", "exclusiveMinimum", "maximum", "minimum"];
-/// The largest double below 2⁶³. The grammar reads bounds as doubles, and counts in 64 bits.
-const LARGEST_BOUND: f64 = 9_223_372_036_854_774_784.0;
+/// The grammar reads bounds as doubles, and counts in 64 bits. This is the least double that it can negate there.
+const LEAST_INTEGER: f64 = -9_223_372_036_854_774_784.0;
 
 /// How much is given up, in the order in which it is tried.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -79,8 +87,8 @@ fn walk(schema: &mut Value, visit: &mut dyn FnMut(&mut Value)) {
 
 /// Whether all its keywords but these are annotations.
 pub fn asks_only(schema: &Value, keywords: &[&str]) -> bool {
-    let is_allowed = |key: &String| keywords.contains(&key.as_str()) || ANNOTATIONS.contains(&key.as_str());
-    schema.as_object().is_some_and(|members| members.keys().all(is_allowed))
+    let asks = |key: &&str| [&SUPPORTED[..], &UNSUPPORTED, &FRAGILE, &BOUNDS].iter().any(|known| known.contains(key));
+    schema.as_object().is_some_and(|all| all.keys().map(String::as_str).filter(asks).all(|key| keywords.contains(&key)))
 }
 
 /// What a bare `$ref` into `root` stands for, or else the schema itself.
@@ -114,42 +122,58 @@ pub fn detached(part: Value, root: &Value) -> Value {
     part
 }
 
-/// `None` if they all are sorted already.
-pub fn with_sorted_properties(schema: &Value) -> Option<Value> {
-    let mut sorted = schema.clone();
-    let mut differs = false;
-    walk(&mut sorted, &mut |schema| {
-        if let Some(properties) = schema.get_mut("properties").and_then(Value::as_object_mut) {
-            differs |= !properties.keys().is_sorted();
-            properties.sort_keys();
-        }
-    });
-    differs.then_some(sorted)
+/// The schema in each order in which a model may well write an object's keys: its own or sorted, which is how K3 is
+/// shown them, and either with the required ones first. The grammar takes keys only in their schema's order.
+pub fn orders(schema: &Value) -> Vec<Value> {
+    let reordered = |(is_sorted, required_first): (bool, bool)| {
+        let mut copy = schema.clone();
+        walk(&mut copy, &mut |schema| {
+            let required = schema["required"].as_array().filter(|_| required_first).into_iter().flatten();
+            let required: HashSet<String> = required.filter_map(Value::as_str).map(String::from).collect();
+            let Some(properties) = schema.get_mut("properties").and_then(Value::as_object_mut) else { return };
+            let mut members = Vec::from_iter(std::mem::take(properties));
+            members.sort_by_cached_key(|(key, _)| (!required.contains(key), is_sorted.then(|| key.clone())));
+            properties.extend(members);
+        });
+        copy
+    };
+    let mut seen = HashSet::new();
+    let all = [(false, false), (true, false), (false, true), (true, true)].into_iter().map(reordered);
+    all.filter(|schema| seen.insert(schema.to_string())).collect()
+}
+
+/// What a simplified schema doesn't enforce.
+#[derive(Default)]
+pub struct Losses {
+    pub keywords: Vec<&'static str>,
+    /// One of them that lets through what a client's validator is likely to refuse.
+    pub serious: Option<&'static str>,
 }
 
 pub struct Simplifier<'a> {
     root: &'a Value,
     concession: Concession,
     can_match: &'a mut dyn FnMut(&str) -> bool,
-    unenforced: Vec<&'static str>,
+    losses: Losses,
 }
 
 impl<'a> Simplifier<'a> {
-    /// Also gives the keywords that the result doesn't enforce.
-    pub fn run(
-        root: &'a Value,
-        concession: Concession,
-        can_match: &'a mut dyn FnMut(&str) -> bool,
-    ) -> (Value, Vec<&'static str>) {
-        let mut simplifier = Self { root, concession, can_match, unenforced: Vec::new() };
+    pub fn run(root: &'a Value, concession: Concession, can_match: &'a mut dyn FnMut(&str) -> bool) -> (Value, Losses) {
+        let mut simplifier = Self { root, concession, can_match, losses: Losses::default() };
         let mut simple = root.clone();
         walk(&mut simple, &mut |schema| simplifier.simplify(schema));
-        (simple, simplifier.unenforced)
+        (simple, simplifier.losses)
     }
 
     fn simplify(&mut self, schema: &mut Value) {
         if schema["not"] == json!({}) || schema["not"] == true {
             *schema = Value::Bool(false);
+        }
+        // OpenAPI's way to allow null.
+        if schema.as_object_mut().and_then(|members| members.shift_remove("nullable")) == Some(Value::Bool(true)) {
+            let definitions = schema.as_object_mut().and_then(|members| members.shift_remove_entry("$defs"));
+            *schema =
+                [("anyOf".into(), json!([schema.take(), {"type": "null"}]))].into_iter().chain(definitions).collect();
         }
         let Some(members) = schema.as_object_mut() else { return };
         let says_nothing = |key: &str, value: &Value| match key {
@@ -162,34 +186,50 @@ impl<'a> Simplifier<'a> {
         self.spell_out_names(members);
         self.simplify_pattern(members);
         self.simplify_one_of(members);
-        for (_, bound) in members.iter_mut().filter(|(key, _)| BOUNDS.contains(&key.as_str())) {
-            if let Some(number) = bound.as_f64().filter(|number| number.abs() > LARGEST_BOUND) {
-                *bound = LARGEST_BOUND.copysign(number).into();
-            }
-        }
+        BOUNDS.into_iter().for_each(|keyword| self.simplify_bound(members, keyword));
         if members.get("format").and_then(Value::as_str).is_some_and(|format| !FORMATS.contains(&format)) {
-            self.remove(members, "format");
+            self.tolerate(members, "format");
         }
         if self.concession >= Concession::Fragile {
             // What the patterns allowed would otherwise count as additional.
             if members.contains_key("patternProperties") {
                 members.shift_remove("additionalProperties");
             }
-            FRAGILE.into_iter().for_each(|keyword| self.remove(members, keyword));
+            FRAGILE.into_iter().chain(BOUNDS).for_each(|keyword| self.remove(members, keyword));
         }
         UNSUPPORTED.into_iter().for_each(|keyword| self.remove(members, keyword));
     }
 
     fn remove(&mut self, members: &mut Map<String, Value>, keyword: &'static str) {
-        if members.shift_remove(keyword).is_some() && !self.unenforced.contains(&keyword) {
-            self.unenforced.push(keyword);
+        if members.contains_key(keyword) {
+            self.losses.serious.get_or_insert(keyword);
+        }
+        self.tolerate(members, keyword);
+    }
+
+    fn tolerate(&mut self, members: &mut Map<String, Value>, keyword: &'static str) {
+        if members.shift_remove(keyword).is_some() && !self.losses.keywords.contains(&keyword) {
+            self.losses.keywords.push(keyword);
+        }
+    }
+
+    fn simplify_bound(&mut self, members: &mut Map<String, Value>, keyword: &'static str) {
+        let Some(bound) = members.get(keyword).and_then(Value::as_f64) else { return };
+        let is_integer = members.get("type").is_some_and(|kind| kind == "integer");
+        if is_integer && (i64::MIN as f64..=u64::MAX as f64).contains(&bound) {
+            members[keyword] = bound.max(LEAST_INTEGER).into();
+        } else if bound.abs() == f64::MAX {
+            members.shift_remove(keyword);
+        } else if bound.abs() > -LEAST_INTEGER {
+            self.tolerate(members, keyword);
         }
     }
 
     /// A map's `propertyNames`, as the properties that it allows.
     fn spell_out_names(&self, members: &mut Map<String, Value>) {
         // Each name gets a copy of the values' schema.
-        const MOST_COPIED_BYTES: usize = 64 << 10;
+        const MOST_COPIED_BYTES: usize = 8 << 10;
+        const NAME_BYTES: usize = 64;
         let Some(names) = members.get("propertyNames").map(|names| resolve(names, self.root)) else { return };
         if asks_only(names, &["type"]) {
             members.shift_remove("propertyNames");
@@ -204,7 +244,9 @@ impl<'a> Simplifier<'a> {
             (_, Some(pattern)) if asks_only(names, &["type", "pattern"]) => ("patternProperties", vec![pattern]),
             _ => return,
         };
-        if keys.len() * values.to_string().len() <= MOST_COPIED_BYTES && !values.to_string().contains("propertyNames") {
+        if keys.len() * (NAME_BYTES + values.to_string().len()) <= MOST_COPIED_BYTES
+            && !values.to_string().contains("propertyNames")
+        {
             let listed = keys.into_iter().map(|key| (key, values.clone())).collect();
             members.insert(keyword.into(), listed);
             members.insert("additionalProperties".into(), false.into());
@@ -214,11 +256,21 @@ impl<'a> Simplifier<'a> {
 
     fn simplify_pattern(&mut self, members: &mut Map<String, Value>) {
         let Some(pattern) = members.get("pattern").and_then(Value::as_str) else { return };
-        if self.concession >= Concession::Patterns && !(self.can_match)(pattern) {
-            let wider = without_lookarounds(pattern);
-            self.remove(members, "pattern");
-            members.extend((self.can_match)(&wider).then(|| ("pattern".into(), wider.into())));
+        // Zod gives both, and means the pattern: its times have no zone, which the format demands.
+        let has_format = members.get("format").and_then(Value::as_str).is_some_and(|format| FORMATS.contains(&format));
+        if !has_format && self.concession < Concession::Patterns {
+            return;
         }
+        if (self.can_match)(pattern) {
+            return self.tolerate(members, "format");
+        }
+        let wider = without_lookarounds(pattern);
+        if has_format {
+            self.tolerate(members, "pattern")
+        } else {
+            self.remove(members, "pattern")
+        }
+        members.extend((self.can_match)(&wider).then(|| ("pattern".into(), wider.into())));
     }
 
     fn simplify_one_of(&mut self, members: &mut Map<String, Value>) {

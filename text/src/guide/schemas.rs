@@ -77,17 +77,17 @@ impl<'a> Schemas<'a> {
         let mut tried = Value::Null;
         let mut failure = String::new();
         for concession in Concession::ALL {
-            let (simple, unenforced) = Simplifier::run(schema, concession, &mut |pattern| self.can_match(pattern));
+            let (simple, losses) = Simplifier::run(schema, concession, &mut |pattern| self.can_match(pattern));
             if simple == tried {
                 continue;
             }
-            // A format that nobody has defined only describes.
-            if let Some(keyword) = unenforced.iter().find(|&&keyword| is_strict && keyword != "format") {
+            check_size(&simple)?;
+            if let Some(keyword) = losses.serious.filter(|_| is_strict) {
                 return Err(format!("its `{keyword}` is beyond the grammar; without `strict` the rest is enforced"));
             }
             match self.compile_simple(&simple, is_padded) {
                 Ok(matcher) => {
-                    unenforced.into_iter().for_each(|keyword| self.give_up(keyword));
+                    losses.keywords.into_iter().for_each(|keyword| self.give_up(keyword));
                     return Ok(matcher);
                 }
                 Err(cause) => failure = cause,
@@ -97,12 +97,10 @@ impl<'a> Schemas<'a> {
         Err(failure)
     }
 
-    /// The grammar takes keys only in their schema's order. K3 is shown them sorted, so it may write either.
     fn compile_simple(&mut self, schema: &Value, is_padded: bool) -> Result<JsonMatcher, String> {
         let left = self.bytes_left.checked_sub(schema.to_string().len().max(LEAST_BYTES));
         self.bytes_left = left.ok_or("the request holds too many schemas")?;
-        let sorted = schema::with_sorted_properties(schema);
-        self.codec.schema_compiler()?.compile([schema.clone()].into_iter().chain(sorted).collect(), is_padded)
+        self.codec.schema_compiler()?.compile(schema::orders(schema), is_padded)
     }
 
     fn can_match(&mut self, pattern: &str) -> bool {

@@ -114,20 +114,20 @@ impl TagLayout {
         let open_json = |out: &mut Writer| out.open("json", &[("type", "object")]);
         match &self.parameters[progress.tool] {
             Parameters::Loose => {
-                exits.add(When::Always, Place::ArgumentHeader, |out| {
+                exits.add(When::Whole, Place::ArgumentHeader, |out| {
                     out.ids.push(self.markers.open);
                     out.text("argument")
                 })?;
-                exits.add(When::Always, Place::WholeArguments, open_json)?;
+                exits.add(When::Whole, Place::WholeArguments, open_json)?;
                 exits.close("call", Place::Calls)
             }
-            Parameters::Whole(_) => exits.add(When::Always, Place::WholeArguments, open_json),
+            Parameters::Whole(_) => exits.add(When::Whole, Place::WholeArguments, open_json),
             Parameters::Listed(properties) => {
                 let mut open = properties.iter().enumerate().filter(|(index, _)| !progress.given.contains(index));
                 for (index, property) in open.clone() {
                     for &kind in &property.kinds {
                         let value = Place::Value { property: index, is_string: kind == "string" };
-                        exits.add(When::Always, value, |out| {
+                        exits.add(When::Whole, value, |out| {
                             out.open("argument", &[("key", &property.key), ("type", kind)])
                         })?;
                     }
@@ -182,6 +182,7 @@ impl Layout for TagLayout {
             Place::Value { property, is_string } => {
                 exits.stage.text = self.value(progress.tool, property, is_string)?;
                 exits.close("argument", Place::Arguments)?;
+                self.arguments(&mut exits, progress)?;
             }
             Place::WholeArguments => {
                 exits.stage.text = match &self.parameters[progress.tool] {

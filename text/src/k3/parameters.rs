@@ -32,9 +32,10 @@ impl Parameters {
         let Some(root) = function.held_to.as_ref() else { return Self::Loose };
         let object = schema::resolve(root, root);
         let is_plain = schema::asks_only(object, &["type", "properties", "required", "additionalProperties"]);
-        let is_closed = object["additionalProperties"] == false;
-        let is_map = object["additionalProperties"].is_object() || object["additionalProperties"] == true;
-        if is_plain && !is_closed && !is_map && object["properties"].is_null() && object["required"].is_null() {
+        let is_empty = |keyword| object[keyword].as_object().is_none_or(|members| members.is_empty());
+        let lists_nothing = is_empty("properties") && object["required"].as_array().is_none_or(Vec::is_empty);
+        let is_map = lists_nothing && !is_empty("additionalProperties");
+        if is_plain && lists_nothing && !is_map && object["additionalProperties"] != false {
             return Self::Loose;
         }
         let listed = (is_plain && !is_map).then(|| Self::listed(root, object, schemas)).flatten();

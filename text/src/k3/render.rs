@@ -26,14 +26,15 @@ pub fn render(
     let after_tools = out.ids.len();
     outline.begin(after_tools, "tools or effort");
     instruct(&mut out, instructions::effort(chat.effort()))?;
-    let ends = conversation(&mut out, &mut outline, chat.history(), thinking)?;
+    let Ends { messages, marked_parts } = conversation(&mut out, &mut outline, chat.history(), thinking)?;
     outline.begin(out.ids.len(), "the reply's opening");
     instruct(&mut out, instructions::tool_choice(&chat.tool_choice))?;
     instruct(&mut out, instructions::response_format(&chat.response_format))?;
 
     let begun = chat.begun().unwrap_or(Begun { reasoning: "", content: &[], name: None });
     begin_reply(&mut out, begun, thinking)?;
-    let landmarks = chat.landmarks().into_iter().map(|count| ends[count]).chain([after_tools]).collect();
+    let landmarks =
+        chat.landmarks().into_iter().map(|count| messages[count]).chain([after_tools]).chain(marked_parts).collect();
     Ok((Prompt::new(out.ids, opening(chat), landmarks), outline))
 }
 
@@ -61,24 +62,42 @@ fn instruct(out: &mut Writer, instruction: Option<Instruction>) -> Written {
     out.message(&[("role", "system"), ("type", kind)], |out| out.text(&text))
 }
 
-/// Gives the number of ids after each count of messages, from none to all.
+/// Numbers of ids.
+struct Ends {
+    /// After each count of messages, from none to all.
+    messages: Vec<usize>,
+    /// After the last two marks that stand inside messages.
+    marked_parts: Vec<usize>,
+}
+
+/// A system or user message. Notes where a mark inside it stands.
+fn spoken(out: &mut Writer, role: &str, message: &Message, marks: &mut Vec<usize>) -> Written {
+    let marked = message.parts_after_mark.and_then(|after| message.content.len().checked_sub(after));
+    let (before, after) = message.content.split_at(marked.unwrap_or(0));
+    out.message(&speaker(role, message.name.as_deref()), |out| {
+        out.parts(before)?;
+        marks.extend(marked.map(|_| out.ids.len()));
+        out.parts(after)
+    })
+}
+
 fn conversation(
     out: &mut Writer,
     outline: &mut Outline,
     messages: &[Message],
     thinking: bool,
-) -> Result<Vec<usize>, ChatError> {
+) -> Result<Ends, ChatError> {
     let is_result = |message: &Message| matches!(message.role, Role::Tool { .. });
     let mut ends = vec![out.ids.len()];
+    let mut marks = Vec::new();
     let mut open_calls = OpenCalls::default();
     for run in messages.chunk_by(|a, b| is_result(a) && is_result(b)) {
         let message = &run[0];
-        let name = message.name.as_deref();
         outline.begin(out.ids.len(), &message.path);
         match &message.role {
             Role::System { tools: Some(tools) } => instruct(out, Some(instructions::further_tools(tools)))?,
-            Role::System { tools: None } => out.message(&speaker("system", name), |out| out.parts(&message.content))?,
-            Role::User => out.message(&speaker("user", name), |out| out.parts(&message.content))?,
+            Role::System { tools: None } => spoken(out, "system", message, &mut marks)?,
+            Role::User => spoken(out, "user", message, &mut marks)?,
             Role::Assistant { reasoning, calls } => {
                 assistant_turn(out, message, thinking.then_some(reasoning), calls)?;
                 open_calls = OpenCalls::new(calls);
@@ -93,7 +112,7 @@ fn conversation(
         }
         ends.resize(ends.len() + run.len(), out.ids.len());
     }
-    Ok(ends)
+    Ok(Ends { messages: ends, marked_parts: marks.split_off(marks.len().saturating_sub(2)) })
 }
 
 fn speaker<'a>(role: &'a str, name: Option<&'a str>) -> Vec<(&'a str, &'a str)> {

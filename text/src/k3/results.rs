@@ -52,7 +52,9 @@ impl<'a> OpenCalls<'a> {
     fn as_sent(&self, run: &'a [Message]) -> Result<Vec<(&'a str, &'a Message)>, ChatError> {
         let name = |(offset, message): (usize, &'a Message)| {
             let Role::Tool { tool, fallback_name, .. } = &message.role else { unreachable!("a run of results") };
-            let called = self.calls.get(self.answered + offset).map(|call| &call.name);
+            // Positions mean nothing among more results than calls.
+            let is_by_id = fallback_name.is_some() && self.answered + run.len() > self.calls.len();
+            let called = self.calls.get(self.answered + offset).filter(|_| !is_by_id).map(|call| &call.name);
             match tool.as_ref().or(message.name.as_ref()).or(called).or(fallback_name.as_ref()) {
                 Some(name) => Ok((name.as_str(), message)),
                 None => Err(ChatError::new(

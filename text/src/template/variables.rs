@@ -33,7 +33,8 @@ impl Variables {
         }
         let messages = chat.history().iter().map(|past| message(past, tokenizer, family)).collect();
         let mut variables = Self::without_tools(chat, messages);
-        if chat.declares_tools() {
+        // A small model that is shown tools begins a call, whatever it is told.
+        if chat.declares_tools() && chat.tool_choice != ToolChoice::None {
             variables.tools = Vec::from_iter(chat.declared_tools().map(|tool| value(tool, tokenizer))).into();
         }
         Ok(variables)

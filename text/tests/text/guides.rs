@@ -22,6 +22,7 @@ fn everyday_types() -> Vec<(Value, Value)> {
         (json!({"type": "integer", "exclusiveMinimum": 0, "maximum": 9_007_199_254_740_991u64}), json!(1)),
         (json!({"type": "number", "minimum": f64::MIN, "maximum": f64::MAX}), json!(-2.5)),
         (json!({"anyOf": [{"type": "boolean"}, {"type": "null"}], "default": null}), json!(null)),
+        (json!({"type": "integer", "minimum": 0, "maximum": i64::MAX}), json!(i64::MAX)),
         (json!({"anyOf": [{"not": {}}, {"const": 1}]}), json!(1)),
         (
             json!({"type": "array", "items": {"$ref": "#/$defs/Colour"}, "maxItems": 2, "uniqueItems": false}),
@@ -157,6 +158,14 @@ fn what_is_beyond_the_grammar_is_named_and_only_a_strict_format_is_refused_for_i
         (json!({"oneOf": overlapping}), "oneOf", "{}", "[]"),
         (json!({"type": "integer", "not": {"const": 1}}), "not", "1", "true"),
         (json!({"type": "string", "format": "path"}), "format", r#""a""#, "1"),
+        (
+            json!({"type": "string", "format": "time", "pattern": "^[0-9]{2}:[0-9]{2}$"}),
+            "format",
+            r#""06:40""#,
+            r#""6""#,
+        ),
+        (json!({"type": "string", "format": "email", "pattern": "^(?!x)[a-z@.]+$"}), "pattern", r#""a@b.c""#, r#""a""#),
+        (json!({"type": "number", "minimum": 0, "maximum": 1e30}), "maximum", "602000000000000000000000", "-1"),
     ] {
         let schema = holding(&own);
         let loose = guide(&TINY, &formatted(&schema, false)).unwrap();
@@ -164,7 +173,10 @@ fn what_is_beyond_the_grammar_is_named_and_only_a_strict_format_is_refused_for_i
         assert!(takes(loose.clone(), &answer(allowed)) && !takes(loose.clone(), &answer(barred)), "{own}");
         assert_eq!([loose.unenforced(), guide(&TINY, &calling(&schema, "auto")).unwrap().unenforced()], [[keyword]; 2]);
         let refusal = guide(&TINY, &formatted(&schema, true)).err();
-        assert!(refusal.map_or(keyword == "format", |error| error.message.contains(keyword)), "{own}");
+        assert!(
+            refusal.map_or(own["format"].is_string() || keyword == "maximum", |error| error.message.contains(keyword)),
+            "{own}"
+        );
     }
 }
 
@@ -183,4 +195,29 @@ fn a_function_that_is_not_strict_stays_free_beside_one_that_is() {
         )
     };
     assert_eq!(["a", "b", "c"].map(|name| takes(guide.clone(), &call(name))), [true, false, false]);
+}
+
+#[test]
+fn required_keys_may_come_first_and_a_nullable_value_may_be_null() {
+    let properties = json!({"title": {"const": 1}, "note": {"type": "string", "nullable": true}, "id": {"const": 2}});
+    let schema =
+        json!({"type": "object", "properties": properties, "required": ["title", "id"], "additionalProperties": false});
+    let answer = spelled(&TINY, r#"{"title": 1, "id": 2, "note": null}<|close|>"#);
+    assert!(takes(guide(&TINY, &formatted(&schema, true)).unwrap(), &answer));
+}
+
+#[test]
+fn a_held_call_keeps_k3s_own_syntax_and_may_skip_a_closing_tag() {
+    let argument = |key| format!(r#"<|open|>argument key="{key}" type="string"<|sep|>x"#);
+    let call = format!(
+        r#"<|open|>tools<|sep|><|open|>call tool="f" index="1"<|sep|>{}{}<|close|>call<|sep|><|close|>"#,
+        argument("a"),
+        argument("b")
+    );
+    let properties = json!({"a": {"type": "string", "maxLength": 4}, "b": {"type": "string"}});
+    for schema in
+        [json!({"properties": properties, "additionalProperties": true, "x-order": 1}), json!({"properties": {}})]
+    {
+        assert!(takes(guide(&TINY, &calling(&schema, "required")).unwrap(), &spelled(&TINY, &call)), "{schema}");
+    }
 }

@@ -1,6 +1,6 @@
 //! Reading and rendering K3 requests, beyond the golden.
 
-use deltafin_text::{Chat, Effort, Grammar};
+use deltafin_text::{Chat, Dialect, Effort, Grammar};
 use serde_json::{Value, json};
 
 use crate::support::{TINY, render};
@@ -125,4 +125,25 @@ fn refusals_name_the_field() {
         assert_eq!(error.param, param);
         assert!(error.message.contains(param), "{error}");
     }
+}
+
+#[test]
+fn a_stray_result_takes_no_other_results_name() {
+    let calls = ["read", "rm"].map(|name| json!({"id": name, "function": {"name": name}}));
+    let mut messages = vec![json!({"role": "assistant", "tool_calls": calls})];
+    messages.extend(["gone", "read", "rm"].map(|id| json!({"role": "tool", "tool_call_id": id, "content": id})));
+    let chat = Chat::read(Dialect::ChatCompletions, &json!({"messages": messages}).to_string(), &[]).unwrap();
+    let text = TINY.tokenizer().decode(&TINY.render(&chat).unwrap().ids);
+    for result in [r#""unknown" index="1"<|sep|>gone"#, r#""read" index="2"<|sep|>read"#, r#""rm" index="3"<|sep|>rm"#]
+    {
+        assert!(text.contains(result), "{text}");
+    }
+}
+
+#[test]
+fn a_cache_mark_inside_a_message_is_a_landmark() {
+    let system = json!([{"type": "text", "text": "Fixed.", "cache_control": {}}, {"type": "text", "text": "Monday"}]);
+    let request = json!({"system": system, "messages": [{"role": "user", "content": "Hi"}]});
+    let prompt = TINY.render(&Chat::read(Dialect::Messages, &request.to_string(), &[]).unwrap()).unwrap();
+    assert!(TINY.tokenizer().decode(&prompt.ids[..prompt.landmarks[0]]).ends_with("Fixed."));
 }
