@@ -274,7 +274,7 @@ def main() -> None:
     parser.add_argument("steps", nargs="*", metavar="step")
     parser.add_argument("--deltafin", default=CARGO.format("run") + " --", help="the command, if built elsewhere")
     parser.add_argument("--kernel-tests", default=CARGO.format("test") + " -p deltafin-kernels", help="likewise")
-    parser.add_argument("--kernel-bench", default=CARGO.format("bench").replace("--release", "--bench cuda"))
+    parser.add_argument("--kernel-bench", default=CARGO.format("bench").replace("--release", "--bench gpu"))
     args = parser.parse_args()
     if unknown := set(args.steps) - set(STEPS):
         parser.error(f"unknown step {unknown.pop()!r}")

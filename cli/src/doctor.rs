@@ -2,14 +2,14 @@
 
 use std::fmt::Display;
 
-use deltafin_engine::{Card, Options, Source, Survey, budget, install_folder};
+use deltafin_engine::{Card, Extras, Options, PortableCard, Source, Survey, budget, install_folder};
 use deltafin_kernels::{Activation, Cpu, Device, Format, Isa, Matrix, Mlp};
 use deltafin_storage::{K3_REPO, Size, Store, free_space};
 use deltafin_text::Codec;
 
 use crate::Result;
 use crate::console::line;
-use crate::machine::{self, gigabytes};
+use crate::machine::{self, Gpu, gigabytes};
 use crate::meter::with_meter;
 use crate::model::ModelArgs;
 
@@ -20,6 +20,9 @@ pub struct Args {
     /// Also read every copy of every weight, and hold it to its recorded hash or checksum
     #[arg(long)]
     deep: bool,
+    /// Only describe the machine and check each of its GPUs, for a fault report. It shows no name, path or prompt
+    #[arg(long, conflicts_with = "deep")]
+    report: bool,
     #[command(flatten)]
     model: ModelArgs,
 }
@@ -48,11 +51,11 @@ impl Report {
 
 pub fn doctor(args: &Args) -> Result<()> {
     let (options, mut report) = (args.model.options(), Report::default());
+    if args.report {
+        return crate::report::report(&options);
+    }
     report.check("kernels", kernels(&options))?;
-    let card = match gpu(&options).transpose() {
-        None => report.note("GPU", "none is used").map(|()| None)?,
-        Some(found) => report.check("GPU", found)?,
-    };
+    let card = gpu(&mut report, &options, &args.model.extras(Extras::default()))?;
     let memory = report.check(
         "memory",
         budget(options.memory).map(|bytes| (bytes, format!("{} may be used", Size(bytes)))).map_err(Into::into),
@@ -95,9 +98,31 @@ fn bits(device: &dyn Device) -> Result<Vec<u32>> {
     Ok(all)
 }
 
+/// The first of CUDA and Metal or Vulkan that can be used. One that is there and can't be is a problem.
+fn gpu(report: &mut Report, options: &Options, extras: &Extras) -> Result<Option<Gpu>> {
+    let problems = report.problems.len();
+    if let Some(found) = machine::find_cuda(options, extras).transpose()
+        && let Some(card) = report.check("GPU", found.and_then(|card| cuda(card, options)))?
+    {
+        return Ok(Some(Gpu::Cuda(card)));
+    }
+    let opened = |card: PortableCard| card.open(options).map(|device| (card.measure(&device), card));
+    match PortableCard::find(options, extras, None).and_then(|found| found.map(opened).transpose()) {
+        Ok(Some((Ok(speeds), card))) => {
+            let (name, speeds, budget) = (&card.adapter.name, machine::describe_card(speeds), Size(card.budget));
+            let text =
+                format!("{name} gives the same bits with subnormals flushed, and {budget} may be used; {speeds}");
+            report.check("GPU", Ok((Gpu::Portable(card), text)))
+        }
+        Ok(Some((Err(cause), _))) => report.note("GPU", format_args!("none is used: {cause}")).map(|()| None),
+        Ok(None) if report.problems.len() > problems => Ok(None),
+        Ok(None) => report.note("GPU", "none is used").map(|()| None),
+        Err(cause) => report.check("GPU", Err(cause.into())),
+    }
+}
+
 /// The card, if it gives the bits of the scalar code.
-fn gpu(options: &Options) -> Result<Option<(Card, String)>> {
-    let Some(card) = Card::find(options)? else { return Ok(None) };
+fn cuda(card: Card, options: &Options) -> Result<(Card, String)> {
     let speeds = machine::card(&card, options).map_err(|cause| format!("{} can't be used: {cause}", card.gpu.name))?;
     if bits(&card.open(options, false)?)? != bits(&Cpu::new(Some(Isa::Scalar), Some(1))?)? {
         return Err(format!(
@@ -108,7 +133,7 @@ fn gpu(options: &Options) -> Result<Option<(Card, String)>> {
     }
     let (name, speeds) = (&card.gpu.name, machine::describe_card(speeds));
     let text = format!("{name} gives the same bits, and {} may be used; {speeds}", Size(card.budget));
-    Ok(Some((card, text)))
+    Ok((card, text))
 }
 
 /// Every instruction set must give the bits of the scalar code.
@@ -131,7 +156,7 @@ fn model(
     report: &mut Report,
     source: Source,
     options: &Options,
-    (memory, card): (Option<u64>, Option<Card>),
+    (memory, card): (Option<u64>, Option<Gpu>),
     deep: bool,
 ) -> Result<()> {
     let (meta, found) = (source.meta(), format!("{} in {}", source.name.escape_debug(), source.folder.display()));
@@ -142,7 +167,9 @@ fn model(
         Codec::open(meta).map(|codec| ((), format!("{} ids", codec.tokenizer().vocab_size()))).map_err(Into::into),
     )?;
     let Some(mut survey) = survey else { return Ok(()) };
-    survey.demands.run_on(card.as_ref());
+    if let Some(card) = card {
+        card.add_to(&mut survey.demands);
+    }
     if let Some(memory) = memory {
         report.check("plan", survey.plan(memory, options).map(|plan| ((), plan.to_string())).map_err(Into::into))?;
     }

@@ -11,6 +11,7 @@ mod meter;
 mod model;
 mod place;
 mod plan;
+mod report;
 mod requests;
 mod run;
 mod sampling;

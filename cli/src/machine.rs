@@ -1,6 +1,6 @@
 //! Measuring this machine's ceilings.
 
-use deltafin_engine::{Card, CardSpeeds, Options, Survey};
+use deltafin_engine::{Card, CardSpeeds, Demands, DeviceChoice, Extras, Options, PortableCard, Survey};
 use deltafin_kernels::ceilings;
 pub use deltafin_kernels::threads;
 use deltafin_storage::probe_folder;
@@ -33,12 +33,45 @@ pub fn card(card: &Card, options: &Options) -> Result<CardSpeeds> {
     Ok(CardSpeeds { memory, arithmetic: card.gpu.arithmetic, upload: cuda.rates()?.upload })
 }
 
-/// The GPU that these options would use, with its speeds.
-pub fn find_card(options: &Options) -> Result<Option<(Card, CardSpeeds)>> {
-    let Some(found) = Card::find(options)? else { return Ok(None) };
-    match card(&found, options) {
-        Ok(speeds) => Ok(Some((found, speeds))),
-        Err(cause) => Ok(Card::do_without(options, cause).map(|()| None)?),
+pub enum Gpu {
+    Cuda(Card),
+    Portable(PortableCard),
+}
+
+impl Gpu {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Cuda(card) => &card.gpu.name,
+            Self::Portable(card) => &card.adapter.name,
+        }
+    }
+
+    pub fn add_to(&self, demands: &mut Demands) {
+        match self {
+            Self::Cuda(card) => demands.run_on(Some(card)),
+            Self::Portable(card) => demands.run_on_portable(card),
+        }
+    }
+}
+
+/// Without a notice for a missing driver, as Metal or Vulkan may still be had.
+pub fn find_cuda(options: &Options, extras: &Extras) -> Result<Option<Card>> {
+    let is_missing = || options.device == DeviceChoice::Auto && deltafin_kernels::cuda::Gpu::find(0).is_err();
+    if !extras.allows_cuda(options)? || is_missing() { Ok(None) } else { Ok(Card::find(options)?) }
+}
+
+/// The GPU that an engine would use, with its speeds.
+pub fn find_gpu(options: &Options, extras: &Extras, demands: &Demands) -> Result<Option<(Gpu, CardSpeeds)>> {
+    if let Some(found) = find_cuda(options, extras)? {
+        match card(&found, options) {
+            Ok(speeds) => return Ok(Some((Gpu::Cuda(found), speeds))),
+            Err(cause) => Card::do_without(options, cause)?,
+        }
+    }
+    let Some(found) = PortableCard::find(options, extras, Some(demands))? else { return Ok(None) };
+    match found.open(options).and_then(|device| found.measure(&device)) {
+        Ok(speeds) => Ok(Some((Gpu::Portable(found), speeds))),
+        Err(cause) => Ok(found.do_without(cause).map(|()| None)?),
     }
 }
 

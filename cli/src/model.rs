@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use deltafin_engine::{DeviceChoice, DrafterChoice, Engine, Extras, Isa, Options, Source, Spine};
+use deltafin_engine::{DeviceChoice, DrafterChoice, Engine, Extras, Isa, Options, Source, Spine, Subnormals};
+use deltafin_kernels::portable::Api;
 use deltafin_server::STAND_IN_NOTICE;
 
 use crate::{Result, size};
@@ -11,6 +12,7 @@ use crate::{Result, size};
 struct Devices {
     first: DeviceChoice,
     further: Vec<usize>,
+    portable: Option<(Api, usize)>,
 }
 
 #[derive(clap::Args)]
@@ -51,9 +53,13 @@ pub struct ModelArgs {
     /// The form of the weights outside the routed experts: bf16, as released, or int8, which is smaller, faster and not exact
     #[arg(long, default_value = "bf16")]
     spine: Spine,
-    /// Where to compute, which changes only speed: auto (any NVIDIA GPUs that help), cpu, cuda, cuda:N or cuda:N,M
+    /// Where to compute: auto (any GPUs that help), cpu, cuda, cuda:N, cuda:N,M, metal, vulkan or vulkan:N
     #[arg(long, default_value = "auto", value_parser = parse_devices)]
     device: Devices,
+    /// Values below 2^-126: keep, or flush to zero. Each mode has the same bits on every device that offers it [default:
+    /// flush on Metal and Vulkan, which can't keep them; else keep]
+    #[arg(long, value_name = "MODE")]
+    subnormals: Option<Subnormals>,
     /// Each GPU's memory for weights, state and buffers [default: nearly all that is free]
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     gpu_memory: Option<u64>,
@@ -123,9 +129,24 @@ impl ModelArgs {
         &self.device.further
     }
 
+    pub fn names_metal(&self) -> bool {
+        self.device.portable.is_some_and(|(api, _)| api == Api::Metal)
+    }
+
+    /// Adds what these flags say of devices.
+    pub fn extras(&self, mut extras: Extras) -> Extras {
+        if let Some((api, number)) = self.device.portable {
+            extras = extras.on_portable(api, number);
+        }
+        if let Some(subnormals) = self.subnormals {
+            extras = extras.with_subnormals(subnormals);
+        }
+        extras.with_cards(self.further_cards())
+    }
+
     /// `options` are these flags', with what the command adds.
     pub fn open(&self, options: &Options, extras: Extras) -> Result<Engine> {
-        let engine = Engine::open_with(options, &extras.with_cards(self.further_cards()))?;
+        let engine = Engine::open_with(options, &self.extras(extras))?;
         announce(engine.served().stand_in);
         Ok(engine)
     }
@@ -143,10 +164,19 @@ fn parse_isa(name: &str) -> std::result::Result<IsaChoice, String> {
 }
 
 fn parse_devices(list: &str) -> std::result::Result<Devices, String> {
+    let (name, number) = list.split_once(':').unwrap_or((list, "0"));
+    let api = [Api::Vulkan, Api::Metal].into_iter().find(|api| api.name() == name);
+    if let Some(portable) = api.zip(number.parse().ok()) {
+        return Ok(Devices { first: DeviceChoice::Auto, further: Vec::new(), portable: Some(portable) });
+    }
     let Some((first, rest)) = list.split_once(',').filter(|_| list.starts_with("cuda:")) else {
-        return Ok(Devices { first: list.parse()?, further: Vec::new() });
+        return Ok(Devices { first: list.parse()?, further: Vec::new(), portable: None });
     };
     let number =
         |text: &str| text.trim().parse().map_err(|_| format!("{text:?} is not a card's number, as in cuda:0,1"));
-    Ok(Devices { first: first.parse()?, further: rest.split(',').map(number).collect::<std::result::Result<_, _>>()? })
+    Ok(Devices {
+        first: first.parse()?,
+        further: rest.split(',').map(number).collect::<std::result::Result<_, _>>()?,
+        portable: None,
+    })
 }

@@ -16,6 +16,8 @@ use crate::model::ModelArgs;
 const LEAST_GAIN: f64 = 1.03;
 /// For a `--gpu-memory` on a machine without a GPU: a fast consumer card on PCIe 4.
 const ASSUMED_GPU: CardSpeeds = CardSpeeds { memory: 1e12, arithmetic: 6e13, upload: 25e9 };
+/// An M4 Max, whose products are taken to reach the share of the peak that CUDA's do.
+const ASSUMED_MAC: CardSpeeds = CardSpeeds { memory: 440e9, arithmetic: 5.6e12, upload: 440e9 };
 const ASSUMED: &str = "assumed";
 /// What a card of 24 GB has to spare.
 const ADVISED_CARD: u64 = 22 << 30;
@@ -31,6 +33,12 @@ pub struct Args {
     /// The processor's peak F32 speed in GFLOP/s [default: measured]
     #[arg(long, value_name = "N", value_parser = parse_giga)]
     gflops: Option<f64>,
+    /// The speed of the GPU's memory in GB/s [default: measured, or assumed for a GPU that isn't here]
+    #[arg(long, value_name = "GBPS", value_parser = parse_giga)]
+    gpu_speed: Option<f64>,
+    /// The GPU's F32 speed in GFLOP/s: its peak under CUDA, and a product's under Metal or Vulkan [default: likewise]
+    #[arg(long, value_name = "N", value_parser = parse_giga)]
+    gpu_gflops: Option<f64>,
     /// The length of the prompt. Decoding is predicted for the tokens after it
     #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(1..))]
     prompt_tokens: u32,
@@ -77,42 +85,57 @@ fn find(options: &Options) -> Result<(String, Option<Survey>, Config)> {
     Ok((name, Some(survey), config))
 }
 
+struct Placed {
+    name: String,
+    speeds: Option<CardSpeeds>,
+    is_cuda: bool,
+}
+
+/// Puts this machine's GPU into the demands, or the one that the flags describe.
+fn place_on_gpu(args: &Args, options: &Options, budget: u64, demands: &mut Demands) -> Result<Placed> {
+    let mut placed = Placed { name: ASSUMED.into(), speeds: None, is_cuda: false };
+    // A card of a given size may be imagined, so this machine's own is not held to that size.
+    let any_size = Options { gpu_memory: options.gpu_memory.filter(|&bytes| bytes == 0), ..options.clone() };
+    if args.model.names_metal() && !cfg!(target_os = "macos") {
+        // macOS gives the GPU about four fifths of the memory, and a budget is at most nine tenths of it.
+        demands.run_on_a_mac(budget / 10 * 9);
+        placed.speeds = Some(ASSUMED_MAC);
+    } else if let Some((gpu, speeds)) = machine::find_gpu(&any_size, &args.model.extras(Default::default()), demands)? {
+        gpu.add_to(demands);
+        placed =
+            Placed { name: gpu.name().into(), speeds: Some(speeds), is_cuda: matches!(gpu, machine::Gpu::Cuda(_)) };
+    } else if options.gpu_memory > Some(0) && options.device == DeviceChoice::Auto {
+        placed.speeds = Some(ASSUMED_GPU);
+    }
+    if let Some(speeds) = &mut placed.speeds {
+        demands.card = options.gpu_memory.or(demands.card);
+        speeds.memory = args.gpu_speed.unwrap_or(speeds.memory);
+        speeds.arithmetic = args.gpu_gflops.unwrap_or(speeds.arithmetic);
+    }
+    Ok(placed)
+}
+
 pub fn plan(args: &Args) -> Result<()> {
     let options = args.model.options();
     let (name, mut survey, config) = find(&options)?;
     let budget = options.memory.map_or_else(|| budget(None), Ok)?;
-    // A card of a given size may be imagined, so this machine's own is not held to that size.
-    let own =
-        machine::find_card(&Options { gpu_memory: options.gpu_memory.filter(|&bytes| bytes == 0), ..options.clone() })?;
-    let own_card = own.as_ref().map(|(card, _)| card.clone());
-    let (gpu_name, card, gpu) = match (own, options.gpu_memory) {
-        (Some((card, speeds)), asked) => (card.gpu.name, Some(asked.unwrap_or(card.budget)), Some(speeds)),
-        (None, Some(bytes @ 1..)) if options.device == DeviceChoice::Auto => {
-            (ASSUMED.into(), Some(bytes), Some(ASSUMED_GPU))
-        }
-        (None, _) => (String::new(), None, None),
+    let mut demands = match &survey {
+        Some(survey) => survey.demands.clone(),
+        None => Demands::imagine(&config, &options)?,
     };
-    let demands = match &mut survey {
+    let Placed { name: gpu_name, speeds: gpu, is_cuda } = place_on_gpu(args, &options, budget, &mut demands)?;
+    match &mut survey {
         Some(survey) => {
-            survey.demands.run_on(own_card.as_ref());
-            survey.demands.card = card;
-            survey.plan(budget, &options).map(|_| survey.demands.clone())?
+            survey.demands = demands;
+            survey.plan(budget, &options)?;
+            demands = survey.demands.clone();
         }
-        None => {
-            let mut demands = Demands::imagine(&config, &options)?;
-            demands.run_on(own_card.as_ref());
-            demands.card = card;
-            demands.drop_unfit_card(budget, &options).map(|()| demands)?
-        }
-    };
+        None => demands.drop_unfit_card(budget, &options)?,
+    }
     let plan = Plan::new(&demands, budget, &options)?;
 
     let (drives, speeds) = measure(args, &options, &name, survey.as_ref(), &plan)?;
-    let cards = if gpu_name == ASSUMED || card.is_none() {
-        Vec::new()
-    } else {
-        Card::find_all(&options, args.model.further_cards())?
-    };
+    let cards = if is_cuda { Card::find_all(&options, args.model.further_cards())? } else { Vec::new() };
     let helpers = Card::helpers(cards.get(1..).unwrap_or_default(), &demands, &plan, &options)?;
     let case = Case {
         speeds: Speeds { gpu: demands.card.and(gpu), ..speeds },
@@ -228,6 +251,7 @@ fn advice(case: &Case, drives: &[f64], config: &Config, options: &Options, now: 
         moved
     };
     changes.extend(match case.demands.card {
+        Some(_) if case.demands.is_one_pool() => vec![("--device cpu".into(), on(None, None))],
         None => vec![("a GPU of 24 GB".into(), on(Some(ADVISED_CARD), Some(ASSUMED_GPU)))],
         Some(bytes) => vec![
             ("--device cpu".into(), on(None, None)),

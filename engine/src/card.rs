@@ -1,4 +1,4 @@
-//! Finding a GPU and readying it.
+//! Finding an NVIDIA GPU and readying it.
 
 use std::fmt::Display;
 use std::str::FromStr;
@@ -32,9 +32,10 @@ impl FromStr for DeviceChoice {
             ("cpu", _) => Ok(Self::Cpu),
             ("cuda", _) => Ok(Self::Cuda(0)),
             (_, Some(Ok(number))) => Ok(Self::Cuda(number)),
-            _ => {
-                Err(format!("unknown device {name:?}: use auto, cpu, cuda or cuda:N, or several cards as in cuda:0,1"))
-            }
+            _ => Err(format!(
+                "unknown device {name:?}: use auto, cpu, cuda or cuda:N, several cards as in cuda:0,1, \
+                     metal, vulkan or vulkan:N"
+            )),
         }
     }
 }
@@ -48,6 +49,15 @@ pub struct Card {
 
 fn unusable(cause: impl Display) -> EngineError {
     EngineError::Setup(format!("--device cuda can't be used: {cause}"))
+}
+
+/// The budget of one of `shares` equal parts of a GPU.
+pub(crate) fn usable(free: u64, shares: usize, options: &Options) -> u64 {
+    let usable = free.saturating_sub(MARGIN + free / 50) / shares as u64;
+    if options.gpu_memory > Some(usable) {
+        tracing::warn!("--gpu-memory is more than the GPU can spare; using {}", Size(usable));
+    }
+    options.gpu_memory.unwrap_or(usable).min(usable)
 }
 
 impl Card {
@@ -77,11 +87,7 @@ impl Card {
     fn of(gpu: Gpu, options: &Options, shares: usize) -> Self {
         // The driver counts the host's page cache as taken. The plan divides one budget between the two.
         let free = budget(options.memory).ok().filter(|_| gpu.is_integrated).unwrap_or(gpu.free);
-        let usable = free.saturating_sub(MARGIN + free / 50) / shares as u64;
-        if options.gpu_memory > Some(usable) {
-            tracing::warn!("--gpu-memory is more than the GPU can spare; using {}", Size(usable));
-        }
-        Self { budget: options.gpu_memory.unwrap_or(usable).min(usable), gpu }
+        Self { budget: usable(free, shares, options), gpu }
     }
 
     /// The first card, and then those of these `further` numbers. With [`DeviceChoice::Auto`], all that there are.

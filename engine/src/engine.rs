@@ -5,15 +5,16 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use deltafin_kernels::{ARITHMETIC_VERSION, Cpu, Device, Isa};
+use deltafin_kernels::{ARITHMETIC_VERSION, Cpu, Device, Isa, Subnormals};
 use deltafin_kv::{Prefixes, Room};
-use deltafin_storage::{Size, StorageError, Trace, leave_out_of_backups};
+use deltafin_storage::{StorageError, Trace, leave_out_of_backups};
 use deltafin_text::Codec;
 use deltafin_verifier::{Model, ModelError};
 
 use crate::drafting::Drafting;
 use crate::error::catch_panic;
 use crate::events::Blocking;
+use crate::gpus::{Gpus, Opened};
 use crate::loans::Loans;
 use crate::memo::Replies;
 use crate::plan::{Pools, Usage};
@@ -23,8 +24,8 @@ use crate::scores::PromptScores;
 use crate::seeds::Seeds;
 use crate::source::model_root;
 use crate::{
-    Admitted, Card, Demands, DrafterChoice, EngineError, Extras, Listener, Options, Outcome, Plan, Result, Served,
-    Source, Spine, Stats, Survey, budget,
+    Admitted, Demands, DrafterChoice, EngineError, Extras, Listener, Options, Outcome, Plan, Result, Served, Source,
+    Spine, Stats, Survey, budget,
 };
 
 /// About thirty of K3's prefixes.
@@ -48,6 +49,8 @@ pub struct Engine {
     served: Arc<Served>,
     demands: Demands,
     isa: Isa,
+    /// As `--device` has it.
+    kind: &'static str,
 }
 
 impl Engine {
@@ -59,30 +62,26 @@ impl Engine {
     pub fn open_with(options: &Options, extras: &Extras) -> Result<Self> {
         options.check()?;
         let source = Source::find(options)?;
-        let mut cards = Card::find_all(options, &extras.further_cards)?;
+        let mut gpus = Gpus::find(options, extras)?;
         let mut may_pack = true;
         loop {
-            match catch_panic(|| Self::load(source.clone(), &cards, options, extras, may_pack)).flatten() {
+            match catch_panic(|| Self::load(source.clone(), &mut gpus, options, extras, may_pack)).flatten() {
                 Err(EngineError::Model(ModelError::Storage(error @ StorageError::Unpackable))) if may_pack => {
                     tracing::warn!("{error}; loading them again as they are");
                     may_pack = false;
                 }
                 Err(
                     EngineError::Device(cause) | EngineError::Model(ModelError::Storage(StorageError::Device(cause))),
-                ) if !cards.is_empty() => {
-                    Card::do_without(options, cause)?;
-                    cards.truncate(usize::from(cards.len() > 1));
-                }
+                ) => gpus.fall_back(cause, options)?,
                 loaded => return loaded,
             }
         }
     }
 
-    fn load(source: Source, cards: &[Card], options: &Options, extras: &Extras, may_pack: bool) -> Result<Self> {
-        let card = cards.first();
-        let cpu = Cpu::new(options.isa, options.threads).map_err(|cause| EngineError::Setup(cause.to_string()))?;
+    fn load(source: Source, gpus: &mut Gpus, options: &Options, extras: &Extras, may_pack: bool) -> Result<Self> {
+        let isa = Cpu::new(options.isa, options.threads).map_err(|cause| EngineError::Setup(cause.to_string()))?.isa();
         let mut survey = Survey::open(source, options)?;
-        survey.demands.run_on(card);
+        gpus.choose(&mut survey.demands, options, extras)?;
         survey.demands.takes_requests = extras.takes_requests;
         let codec = Codec::open(survey.source.meta())?;
         check_vocabulary(&survey.source, &codec, survey.demands.shape.vocab)?;
@@ -92,25 +91,9 @@ impl Engine {
         let Survey { source, blueprint, demands, .. } = survey;
         let spine = options.spine;
         let shape = demands.shape.clone();
-        let isa = cpu.isa();
         let name = source.served_name(&shape);
-        let threads = format!("{} threads ({isa})", cpu.threads());
-        let helpers = Card::helpers(cards.get(1..).unwrap_or_default(), &demands, &plan, options)?;
-        let (device, processors): (Arc<dyn Device>, _) = match card.zip(plan.card.as_ref()) {
-            Some((card, planned)) => {
-                let card = Card { budget: planned.budget, ..card.clone() };
-                let cuda = card.open_with(&helpers, options, true)?;
-                if !demands.footprint.fits_all_experts(plan.expert_cache.card) {
-                    cuda.rates()?;
-                }
-                let name = |(card, room): &(Card, u64)| format!(", {} for {} of experts", card.gpu.name, Size(*room));
-                (
-                    Arc::new(cuda),
-                    format!("{}{} and {threads}", card.gpu.name, String::from_iter(helpers.iter().map(name))),
-                )
-            }
-            None => (Arc::new(cpu), threads),
-        };
+        let Opened { device, kind, subnormals, name: gpu, description: processors, further_cache } =
+            gpus.open(&demands, &plan, options, extras)?;
         tracing::info!("{} on {processors}; {plan}", name.escape_debug());
         if spine == Spine::Int8 {
             tracing::warn!("--spine int8 rounds the trunk, so the output is not exactly the released model's");
@@ -120,13 +103,14 @@ impl Engine {
                 "{missing} of {all} experts are on no drive, and are fetched from the hub when first needed"
             );
         }
+        let mode = if subnormals == Subnormals::Flush { ", subnormals flushed" } else { "" };
         let identity = blake3::derive_key(
-            &format!("{}, arithmetic {ARITHMETIC_VERSION}", spine.name()),
+            &format!("{}, arithmetic {ARITHMETIC_VERSION}{mode}", spine.name()),
             &blueprint.weights.identity,
         );
         let mut model = blueprint.load(device, &plan.trunk, plan.expert_cache)?;
         model.set_tile_rows(pools.tile_rows);
-        model.experts.use_further_cards(helpers.iter().map(|(_, room)| *room).collect());
+        model.experts.use_further_cards(further_cache);
         if plan.card.is_some() {
             model.experts.reserve()?;
         }
@@ -137,8 +121,7 @@ impl Engine {
         if let Some(root) =
             model_root(options).ok().filter(|_| !options.records_no_use && options.draft_width.is_none())
         {
-            drafting
-                .remember_in(&root, &format!("{identity:?} {:?} {}", card.map(|card| &card.gpu.name), demands.threads));
+            drafting.remember_in(&root, &format!("{identity:?} {gpu:?} {}", demands.threads));
         }
         model.set_taps(drafting.taps());
         let room = Room { memory: plan.state_memory, disk: state_folder(options) };
@@ -182,6 +165,7 @@ impl Engine {
             served,
             demands,
             isa,
+            kind,
         })
     }
 
@@ -240,12 +224,7 @@ impl Engine {
     }
 
     pub(crate) fn blank_stats(&self) -> Stats {
-        Stats {
-            device: if self.served.plan.card.is_some() { "cuda" } else { "cpu" },
-            isa: self.isa.name(),
-            spine: self.served.spine.name(),
-            ..Stats::default()
-        }
+        Stats { device: self.kind, isa: self.isa.name(), spine: self.served.spine.name(), ..Stats::default() }
     }
 
     /// Borrows the memory for this, and gives back what it doesn't need.

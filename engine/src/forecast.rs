@@ -156,14 +156,18 @@ impl Pass {
 
     /// The same. What isn't on the card is shared between the processor and the bus.
     fn on_card(&self, demands: &Demands, plan: &Plan, speeds: Speeds, gpu: CardSpeeds) -> (f64, f64) {
-        let on_card = |work: Work, share: usize| {
-            work.seconds(OF_CARD_MEMORY * gpu.memory, OF_CARD_ARITHMETIC[share] * gpu.arithmetic)
-        };
+        // A Metal or Vulkan device's arithmetic is measured on a product.
+        let peak = if demands.portable.is_some() { gpu.arithmetic / OF_CARD_ARITHMETIC[0] } else { gpu.arithmetic };
+        let on_card =
+            |work: Work, share: usize| work.seconds(OF_CARD_MEMORY * gpu.memory, OF_CARD_ARITHMETIC[share] * peak);
         let size = (demands.footprint.expert_bytes as f64 / K3_EXPERT_BYTES).clamp(0.2, 1.0);
         let launches = demands.shape.layers.len() as f64 * CARD_LAYER_SECONDS * size;
         let attention = on_card(self.attention, if self.rows > 1.0 { 3 } else { 2 });
         let before = on_card(self.trunk.times(1.0 - self.beside), 0) + attention + launches;
         let beside = on_card(self.trunk.times(self.beside), 0) + on_card(self.experts, 1);
+        if demands.portable.is_some() && demands.is_one_pool {
+            return (before, beside);
+        }
 
         // The largest groups go on the card first, and those are attention's.
         let far_trunk = (plan.trunk.resident + plan.trunk.streamed) as f64;

@@ -1,7 +1,8 @@
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use deltafin_kernels::Isa;
+use deltafin_kernels::portable::Api;
+use deltafin_kernels::{Isa, Subnormals};
 
 use crate::{DeviceChoice, EngineError, Result};
 
@@ -99,12 +100,33 @@ pub struct Options {
 pub struct Extras {
     pub(crate) further_cards: Vec<usize>,
     pub(crate) takes_requests: bool,
+    pub(crate) portable: Option<(Api, usize)>,
+    pub(crate) subnormals: Option<Subnormals>,
 }
 
 impl Extras {
     /// The cards of these numbers, beside the one that [`Options::device`] names. They run experts.
     pub fn with_cards(self, further: &[usize]) -> Self {
         Self { further_cards: further.into(), ..self }
+    }
+
+    /// The Metal or Vulkan device of this number, whatever [`Options::device`] says.
+    pub fn on_portable(self, api: Api, number: usize) -> Self {
+        Self { portable: Some((api, number)), ..self }
+    }
+
+    /// By default they are flushed on Metal and Vulkan, and kept elsewhere.
+    pub fn with_subnormals(self, subnormals: Subnormals) -> Self {
+        Self { subnormals: Some(subnormals), ..self }
+    }
+
+    /// An error if CUDA was named all the same.
+    pub fn allows_cuda(&self, options: &Options) -> Result<bool> {
+        let flushes = self.subnormals == Some(Subnormals::Flush);
+        if flushes && self.portable.is_none() && matches!(options.device, DeviceChoice::Cuda(_)) {
+            return Err(EngineError::Setup("CUDA keeps subnormals; use --device vulkan or cpu to flush them".into()));
+        }
+        Ok(!flushes && self.portable.is_none())
     }
 
     /// Part of the memory is for the bodies of requests, and what is made of them.

@@ -2,12 +2,13 @@
 
 use deltafin_drafters::Needs;
 use deltafin_kernels::Cpu;
+use deltafin_kernels::portable::Api;
 use deltafin_storage::{Config, Footprint, Store};
 use deltafin_verifier::{Blueprint, RowBytes, Shape};
 
 use crate::drafter_set::DrafterSet;
 use crate::plan::Pools;
-use crate::{Card, DeviceChoice, Isa, Options, Plan, Result, Source, Spine};
+use crate::{Card, DeviceChoice, Isa, Options, Plan, PortableCard, Result, Source, Spine};
 
 /// A packed trunk wins where memory is short, or slower than the unpacking: with AVX-512, or with this many threads.
 const THREADS_THAT_OUTRUN_MEMORY: usize = 8;
@@ -26,6 +27,8 @@ pub struct Demands {
     pub card: Option<u64>,
     /// Whether that is the host's memory too.
     pub(crate) is_one_pool: bool,
+    /// If it is a Metal or Vulkan device: whether it was asked for by name.
+    pub(crate) portable: Option<bool>,
     pub(crate) takes_requests: bool,
 }
 
@@ -40,6 +43,24 @@ impl Demands {
     pub fn run_on(&mut self, card: Option<&Card>) {
         self.card = card.map(|card| card.budget);
         self.is_one_pool = card.is_some_and(|card| card.gpu.is_integrated);
+        self.portable = None;
+    }
+
+    pub fn run_on_portable(&mut self, card: &PortableCard) {
+        self.card = Some(card.budget);
+        self.is_one_pool = card.adapter.is_unified;
+        self.portable = Some(card.is_named);
+    }
+
+    pub fn is_one_pool(&self) -> bool {
+        self.is_one_pool
+    }
+
+    /// A Mac that isn't this machine, whose GPU may hold so many bytes.
+    pub fn run_on_a_mac(&mut self, bytes: u64) {
+        self.card = Some(bytes);
+        self.is_one_pool = true;
+        self.portable = Some(false);
     }
 
     /// Goes without a GPU that there is too little memory for, on either side, unless it was asked for by name.
@@ -48,6 +69,9 @@ impl Demands {
             && let Err(cause) = Plan::new(self, budget, options)
         {
             self.card = None;
+            if self.portable == Some(true) {
+                return Err(crate::portable::unusable(Api::OWN, cause));
+            }
             // What is wrong without the card too is not its doing.
             if options.device == DeviceChoice::Auto {
                 Plan::new(self, budget, options)?;
@@ -67,6 +91,7 @@ impl Demands {
             threads: deltafin_kernels::threads(options.threads),
             card: None,
             is_one_pool: false,
+            portable: None,
             takes_requests: false,
         }
     }

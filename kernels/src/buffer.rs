@@ -3,7 +3,7 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 
 use crate::allocator::{self, or_unwind};
-use crate::cuda::Memory;
+use crate::card::CardMemory;
 
 pub(crate) const LANES: usize = 16;
 
@@ -24,7 +24,7 @@ pub struct Buffer {
     width: usize,
     /// Empty if they are on a card, where clones share them until one is written to.
     values: Vec<f32>,
-    pub(crate) on_card: Option<Arc<Memory>>,
+    pub(crate) on_card: Option<Arc<dyn CardMemory>>,
 }
 
 impl Clone for Buffer {
@@ -56,7 +56,7 @@ impl Buffer {
         Self { rows: values.len() / width, width, values, on_card: None }
     }
 
-    pub(crate) fn sharing(memory: Arc<Memory>, rows: usize, width: usize) -> Self {
+    pub(crate) fn sharing(memory: Arc<dyn CardMemory>, rows: usize, width: usize) -> Self {
         Self { rows, width, values: Vec::new(), on_card: Some(memory) }
     }
 

@@ -12,6 +12,12 @@ use crate::{
 #[error("{0}")]
 pub struct DeviceError(pub(crate) String);
 
+impl DeviceError {
+    pub fn new(cause: String) -> Self {
+        Self(cause)
+    }
+}
+
 type Result<T> = std::result::Result<T, DeviceError>;
 
 /// Keeps memory where a card can copy straight from it, until it is dropped.

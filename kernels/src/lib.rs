@@ -10,11 +10,12 @@
 //! | softmax | blocks of 256 from position 0, each with its own maximum and sums, merged in rising order |
 //! | a row's experts | rising expert id |
 //!
-//! Subnormals are kept, only explicit FMAs fuse, and ties go to the lowest id.
+//! [`Subnormals`] are kept by default, only explicit FMAs fuse, and ties go to the lowest id.
 
 #[allow(unsafe_code)]
 mod allocator;
 mod buffer;
+mod card;
 #[allow(unsafe_code)]
 pub mod ceilings;
 #[allow(unsafe_code)]
@@ -27,9 +28,13 @@ mod math;
 mod matrix;
 mod operands;
 mod packing;
+#[allow(unsafe_code)]
+pub mod portable;
 mod rotation;
 mod sampling;
 mod softmax;
+#[allow(unsafe_code)]
+mod subnormals;
 
 pub use allocator::Allocator;
 pub use buffer::Buffer;
@@ -43,6 +48,7 @@ pub use operands::{
 };
 pub use rotation::{Pairing, Rotation};
 pub use sampling::Sampling;
+pub use subnormals::Subnormals;
 
 /// Changes whenever any result's bits do, so that no state is resumed under another arithmetic.
 pub const ARITHMETIC_VERSION: u32 = 1;

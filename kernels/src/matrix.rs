@@ -2,8 +2,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use memmap2::MmapMut;
 
-use crate::cuda::Memory;
+use crate::buffer::Line;
+use crate::card::CardMemory;
 
 /// Weights that share one MXFP4 scale.
 pub const MXFP4_GROUP: usize = 32;
@@ -55,6 +57,17 @@ pub(crate) const fn mxfp4_weight(code: u8, scale: u8) -> f32 {
     if code & 8 == 0 { magnitude * factor } else { -(magnitude * factor) }
 }
 
+/// For each scale, the weights of its 16 codes. A table, as the product would differ where subnormals are flushed.
+pub(crate) static MXFP4_WEIGHTS: [Line; 256] = {
+    let mut tables = [Line::ZERO; 256];
+    let mut entry = 0;
+    while entry < 256 * 16 {
+        tables[entry / 16].0[entry % 16] = mxfp4_weight((entry % 16) as u8, (entry / 16) as u8);
+        entry += 1;
+    }
+    tables
+};
+
 /// A row-major `[rows, cols]` matrix in its stored form; a vector is one row. It is a lease: whoever lent the bytes
 /// gets them back when the last clone is dropped.
 #[derive(Clone)]
@@ -65,7 +78,7 @@ pub struct Matrix {
     pub(crate) values: Bytes,
     pub(crate) scales: Bytes,
     /// In place of those two: a card's memory, and where in it they start.
-    pub(crate) on_card: Option<(Arc<Memory>, [u64; 2])>,
+    pub(crate) on_card: Option<(Arc<dyn CardMemory>, [u64; 2])>,
 }
 
 impl Matrix {
@@ -85,9 +98,32 @@ impl Matrix {
         Self { format: Format::Packed, rows, cols, values, scales: bases, on_card: None }
     }
 
-    pub(crate) fn moved_to(&self, memory: Arc<Memory>, starts: [usize; 2]) -> Self {
+    pub(crate) fn moved_to(&self, memory: Arc<dyn CardMemory>, starts: [usize; 2]) -> Self {
         let on_card = Some((memory, starts.map(|start| start as u64)));
         Self { values: Bytes::new(), scales: Bytes::new(), on_card, ..*self }
+    }
+
+    /// Whether both are the same bytes in the host's memory. While one is held, no other matrix can have its address.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        let name = |of: &Self| (of.values.as_ptr_range(), of.scales.as_ptr_range(), of.format, of.rows);
+        name(self) == name(other)
+    }
+
+    /// With values that start a mapping of their own, which a driver can be given. Packed weights have one already.
+    pub(crate) fn in_own_mapping(&self) -> Option<Self> {
+        if self.format == Format::Packed {
+            return Some(self.clone());
+        }
+        let mut own = MmapMut::map_anon(self.values.len()).ok()?;
+        #[cfg(target_os = "linux")]
+        own.advise(memmap2::Advice::HugePage).ok();
+        own.copy_from_slice(&self.values);
+        Some(Self {
+            values: Bytes::from_owner(own),
+            scales: Bytes::copy_from_slice(&self.scales),
+            on_card: None,
+            ..*self
+        })
     }
 
     pub fn is_on_card(&self) -> bool {
@@ -230,7 +266,8 @@ impl<'a> View<'a> {
             }
             Format::Mxfp4 => {
                 for (weight, col) in out.iter_mut().zip(first..) {
-                    *weight = mxfp4_weight((values[col / 2] >> (4 * (col % 2))) & 15, scales[col / MXFP4_GROUP]);
+                    let code = (values[col / 2] >> (4 * (col % 2))) & 15;
+                    *weight = MXFP4_WEIGHTS[usize::from(scales[col / MXFP4_GROUP])].0[usize::from(code)];
                 }
             }
         }

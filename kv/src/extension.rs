@@ -41,6 +41,7 @@ impl Mark {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "there is one for each layer of a pass")]
 pub(crate) enum KdaChange {
     Recorded { qkv: [Buffer; 3], updates: Buffer },
     Replayed(Arc<KdaState>),

@@ -76,9 +76,10 @@ pub fn benchmark(args: &Args) -> Result<()> {
     let (name, drives, threads) =
         (survey.source.name.clone(), machine::drives(&survey)?, machine::threads(options.threads));
     crate::model::announce(survey.source.stand_in);
+    let extras = args.model.extras(Default::default());
+    let gpu = machine::find_gpu(&options, &extras, &survey.demands)?.map(|(_, speeds)| speeds);
     drop(survey);
 
-    let gpu = machine::find_card(&options)?.map(|(_, speeds)| speeds);
     let (mut ceilings, mut arms) =
         (Ceilings { memory: 0.0, arithmetic: 0.0, drives, gpu }, vec![Vec::new(); flags.len()]);
     for repeat in 1..=args.repeats {

@@ -85,10 +85,8 @@ impl Sample {
         if args.prompt.is_none() && options.drafter == DrafterChoice::Auto && options.draft_width.is_none() {
             options.drafter = DrafterChoice::Off;
         }
-        let mut engine = Engine::open_with(
-            &Options { records_no_use: true, ..options },
-            &Extras::default().with_cards(args.model.further_cards()),
-        )?;
+        let mut engine =
+            Engine::open_with(&Options { records_no_use: true, ..options }, &args.model.extras(Extras::default()))?;
         engine.fill_cache()?;
         let (served, mut random) = (engine.served(), fastrand::Rng::with_seed(0));
         let mut noise = |tokens: usize| Vec::from_iter((0..tokens).map(|_| random.u32(..served.vocab as u32)));

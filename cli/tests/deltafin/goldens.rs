@@ -31,9 +31,8 @@ fn python(script: &str, args: &[&str]) -> Vec<u8> {
     output.stdout
 }
 
-#[test]
-#[ignore = "needs DELTAFIN_PYTHON"]
-fn odd_geometries_match_the_reference() {
+/// Each model's folder, and a prompt for it.
+fn odd_geometries() -> impl Iterator<Item = (tempfile::TempDir, Value)> {
     let geometries = [
         "--layers MK --block 1 --hidden 17 --dense 1 --kda-heads 1 --kda-dim 3 --conv 1 --experts 3 --top-k 2 --latent 32 --inter 32",
         "--layers KMKKM --block 2 --hidden 131 --dense 257 --kda-heads 7 --kda-dim 5 --conv 6 --shared 1 --ranks 301",
@@ -41,12 +40,29 @@ fn odd_geometries_match_the_reference() {
         "--layers MMKM --mla-heads 1 --nope 0 --rope 7 --v-dim 35 --kda-dim 47 --latent 160 --inter 96 --shared 3",
         "--eps 0.001 --gate-bound -1.5 --situ-gate 2 --situ-up 7 --routed-scale 2.446 --hidden 256 --context 400",
     ];
-    for (seed, geometry) in geometries.into_iter().enumerate() {
+    geometries.into_iter().enumerate().map(|(seed, geometry)| {
         let folder = tempfile::tempdir().unwrap();
         let (model, seed_flag) = (folder.path().to_str().unwrap(), format!("--seed={seed}"));
         python("reference/make_k3.py", &[vec![model, &seed_flag], geometry.split(' ').collect()].concat());
         // The longest passes the first page of the attention cache.
         let prompt_ids = json!(Vec::from_iter((0..[1, 5, 23, 60, 270][seed]).map(|at| (at * at * 7 + at + 40) % 256)));
+        (folder, prompt_ids)
+    })
+}
+
+#[test]
+#[ignore = "needs DELTAFIN_PYTHON and a Metal or Vulkan device"]
+fn on_gpu_odd_geometries_give_the_processors_digest() {
+    for (folder, prompt_ids) in odd_geometries() {
+        crate::portable::assert_same_on_gpu(folder.path().to_str().unwrap(), &prompt_ids, &["--drafter=off"]);
+    }
+}
+
+#[test]
+#[ignore = "needs DELTAFIN_PYTHON"]
+fn odd_geometries_match_the_reference() {
+    for (folder, prompt_ids) in odd_geometries() {
+        let model = folder.path().to_str().unwrap();
         let expected = python("reference/k3.py", &[model, "--f64", "--steps=12", "--ids", &id_list(&prompt_ids)]);
         let mut case: Value = serde_json::from_slice(&expected).unwrap();
         case["prompt_ids"] = prompt_ids;

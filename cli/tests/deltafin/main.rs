@@ -36,6 +36,7 @@ mod memory;
 mod monitoring;
 mod nginx;
 mod passing_faults;
+mod portable;
 mod prefixes;
 mod queue;
 mod released;

@@ -20,7 +20,7 @@ use simd::Proof;
 use crate::allocator;
 use crate::{
     Activation, Attention, Buffer, Device, DeviceError, ExpertRows, Kda, KdaInputs, KdaState, LatentHeads, Matrix, Mlp,
-    PAGE_ROWS, Pairing, Router, Routes,
+    PAGE_ROWS, Pairing, Router, Routes, Subnormals,
 };
 
 type Result<T> = std::result::Result<T, DeviceError>;
@@ -31,6 +31,7 @@ pub struct Cpu {
     isa: Isa,
     proof: Proof,
     pool: Pool,
+    subnormals: Subnormals,
 }
 
 /// Those asked for, or one for each core that this process may use; within the limit.
@@ -41,6 +42,10 @@ pub fn threads(asked: Option<usize>) -> usize {
 impl Cpu {
     /// By default, the fastest instruction set and a thread for each core that this process may use.
     pub fn new(isa: Option<Isa>, threads: Option<usize>) -> Result<Self> {
+        Self::with_subnormals(isa, threads, Subnormals::Keep)
+    }
+
+    pub fn with_subnormals(isa: Option<Isa>, threads: Option<usize>, subnormals: Subnormals) -> Result<Self> {
         let isa = isa.or(Isa::available().next()).unwrap_or(Isa::Scalar);
         let proof = Proof::of(isa).ok_or_else(|| {
             let available: Vec<_> = Isa::available().map(Isa::name).collect();
@@ -50,9 +55,9 @@ impl Cpu {
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(DeviceError(format!("can't compute on {threads} threads: use 1 to {MAX_THREADS}")));
         }
-        let pool =
-            Pool::new(threads).map_err(|cause| DeviceError(format!("can't start {threads} threads: {cause}")))?;
-        Ok(Self { isa, proof, pool })
+        let pool = Pool::new(threads, subnormals)
+            .map_err(|cause| DeviceError(format!("can't start {threads} threads: {cause}")))?;
+        Ok(Self { isa, proof, pool, subnormals })
     }
 
     pub fn isa(&self) -> Isa {
@@ -61,6 +66,10 @@ impl Cpu {
 
     pub fn threads(&self) -> usize {
         self.pool.threads()
+    }
+
+    fn compute<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+        Ok(self.subnormals.apply(work))
     }
 }
 
@@ -127,85 +136,78 @@ impl Device for Cpu {
     }
 
     fn embed(&self, table: &Matrix, ids: &[u32]) -> Result<Buffer> {
-        Ok(rows::embed(self, table, ids))
+        self.compute(|| rows::embed(self, table, ids))
     }
 
     fn linears(&self, weights: &[&Matrix], x: &Buffer) -> Result<Vec<Buffer>> {
-        Ok(linear::linears(self, weights, x))
+        self.compute(|| linear::linears(self, weights, x))
     }
 
     fn mlp(&self, mlp: &Mlp, activation: Activation, x: &Buffer) -> Result<Buffer> {
-        Ok(linear::mlp(self, mlp, activation, x))
+        self.compute(|| linear::mlp(self, mlp, activation, x))
     }
 
     fn rms_norm(&self, x: &Buffer, weight: &Matrix, epsilon: f32) -> Result<Buffer> {
-        Ok(rows::rms_norm(self, x, weight, epsilon))
+        self.compute(|| rows::rms_norm(self, x, weight, epsilon))
     }
 
     fn scale(&self, x: &mut Buffer, factor: f32) -> Result<()> {
-        rows::scale(self, x, factor);
-        Ok(())
+        self.compute(|| rows::scale(self, x, factor))
     }
 
     fn add(&self, total: &mut Buffer, x: &Buffer, factor: f32) -> Result<()> {
-        rows::add(self, total, x, factor);
-        Ok(())
+        self.compute(|| rows::add(self, total, x, factor))
     }
 
     fn gate(&self, x: &mut Buffer, gate: &Buffer) -> Result<()> {
-        rows::gate(self, x, gate);
-        Ok(())
+        self.compute(|| rows::gate(self, x, gate))
     }
 
     fn mix(&self, sources: &[&Buffer], norm: &Matrix, projection: &Matrix, epsilon: f32) -> Result<Buffer> {
-        Ok(rows::mix(self, sources, norm, projection, epsilon))
+        self.compute(|| rows::mix(self, sources, norm, projection, epsilon))
     }
 
     fn rotate(&self, x: &mut Buffer, head_width: usize, table: &Buffer, pairing: Pairing) -> Result<()> {
-        rows::rotate(self, x, head_width, table, pairing);
-        Ok(())
+        self.compute(|| rows::rotate(self, x, head_width, table, pairing))
     }
 
     fn route(&self, logits: &Buffer, router: Router, per_row: usize) -> Result<Routes> {
-        Ok(routing::route(logits, router, per_row))
+        self.compute(|| routing::route(logits, router, per_row))
     }
 
     fn experts(&self, experts: &[ExpertRows], activation: Activation, x: &Buffer, results: &mut Buffer) -> Result<()> {
-        linear::experts(self, experts, activation, x, results);
-        Ok(())
+        self.compute(|| linear::experts(self, experts, activation, x, results))
     }
 
     fn combine(&self, results: &Buffer, routes: &Routes) -> Result<Buffer> {
-        Ok(routing::combine(self, results, routes))
+        self.compute(|| routing::combine(self, results, routes))
     }
 
     fn gather(&self, x: &Buffer, rows: &[u32]) -> Result<Buffer> {
-        Ok(routing::gather(self, x, rows))
+        self.compute(|| routing::gather(self, x, rows))
     }
 
     fn scatter_add(&self, total: &mut Buffer, x: &Buffer, rows: &[u32], factors: &[f32]) -> Result<()> {
-        routing::scatter_add(self, total, x, rows, factors);
-        Ok(())
+        self.compute(|| routing::scatter_add(self, total, x, rows, factors))
     }
 
     fn absorb_keys(&self, expansion: &Matrix, heads: LatentHeads, queries: &Buffer) -> Result<Buffer> {
-        Ok(attention::absorb_keys(self, expansion, heads, queries))
+        self.compute(|| attention::absorb_keys(self, expansion, heads, queries))
     }
 
     fn expand_values(&self, expansion: &Matrix, heads: LatentHeads, latents: &Buffer) -> Result<Buffer> {
-        Ok(attention::expand_values(self, expansion, heads, latents))
+        self.compute(|| attention::expand_values(self, expansion, heads, latents))
     }
 
     fn attend(&self, queries: &Buffer, attention: &Attention) -> Result<Buffer> {
-        Ok(attention::attend(self, queries, attention))
+        self.compute(|| attention::attend(self, queries, attention))
     }
 
     fn kda_scan(&self, weights: &Kda, inputs: &KdaInputs, state: &KdaState) -> Result<(Buffer, Buffer)> {
-        Ok(kda::scan(self, weights, inputs, state))
+        self.compute(|| kda::scan(self, weights, inputs, state))
     }
 
     fn kda_replay(&self, state: &mut KdaState, qkv: &[Buffer; 3], updates: &Buffer, rows: Range<usize>) -> Result<()> {
-        kda::replay(self, state, qkv, updates, rows);
-        Ok(())
+        self.compute(|| kda::replay(self, state, qkv, updates, rows))
     }
 }

@@ -12,6 +12,7 @@ use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
 use super::disjoint::Disjoint;
+use crate::Subnormals;
 
 /// Multiply-adds, about a microsecond's worth, below which handing work over costs more than doing it.
 const SMALLEST_PIECE: usize = 16_384;
@@ -94,12 +95,13 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub fn new(threads: usize) -> std::io::Result<Self> {
+    pub fn new(threads: usize, subnormals: Subnormals) -> std::io::Result<Self> {
         let queue = Arc::new(WorkQueue { threads, ..WorkQueue::default() });
         let mut pool = Self { queue, workers: Vec::new(), turn: Mutex::new(()) };
         for _ in 1..threads {
             let queue = pool.queue.clone();
-            pool.workers.push(thread::Builder::new().name("compute".into()).spawn(move || queue.serve())?);
+            pool.workers
+                .push(thread::Builder::new().name("compute".into()).spawn(move || subnormals.apply(|| queue.serve()))?);
         }
         Ok(pool)
     }
@@ -166,7 +168,7 @@ mod tests {
     fn every_unit_runs_once() {
         let mut random = fastrand::Rng::with_seed(1);
         for threads in [1, 2, 5] {
-            let pool = Pool::new(threads).unwrap();
+            let pool = Pool::new(threads, Subnormals::Keep).unwrap();
             for _ in 0..500 {
                 let mut visits = vec![0usize; random.usize(0..200)];
                 pool.for_pieces(&mut visits, 1, 1 << random.u32(0..16), |index, visit| visit[0] += index + 1);
@@ -177,7 +179,7 @@ mod tests {
 
     #[test]
     fn a_stalled_thread_holds_back_only_its_own_claim() {
-        let (pool, done) = (Pool::new(2).unwrap(), AtomicUsize::new(0));
+        let (pool, done) = (Pool::new(2, Subnormals::Keep).unwrap(), AtomicUsize::new(0));
         pool.run(64, SMALLEST_PIECE, |units| {
             // Whoever takes the first claim waits for all the rest, which the other thread must then do alone.
             while units.start == 0 && done.load(SeqCst) < 64 - units.len() {
@@ -190,7 +192,7 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_and_the_pool_lives_on() {
-        let pool = Pool::new(3).unwrap();
+        let pool = Pool::new(3, Subnormals::Keep).unwrap();
         let failing = AssertUnwindSafe(|| pool.run(9, SMALLEST_PIECE, |units| assert!(!units.contains(&7))));
         assert!(catch_unwind(failing).is_err());
         let mut values = [0; 9];

@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::driver::Stream;
 use super::{Cuda, Result, address};
+use crate::card::Card;
 use crate::{Attention, Buffer, Kda, KdaInputs, KdaState, PAGE_ROWS};
 
 const TILE_QUERIES: usize = 4;

@@ -2,22 +2,15 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
 
 use super::driver::{Event, Memory, Stream};
 use super::products::PANEL_BYTES;
-use super::{Cuda, Result, lock};
+use super::{Cuda, Result};
 use crate::Matrix;
+use crate::card::{Sharing, UPLOAD_AHEAD_BYTES, lock};
 
-/// Uploads that hold the host's memory until they are done, and the card's until the kernels get to them. The card may
-/// have more as far as its budget is unused.
-pub const UPLOAD_AHEAD_BYTES: u64 = 256 << 20;
 /// Enough for the bus to go on through a long prompt's shared experts.
 const MOST_UNUSED_BYTES: u64 = 4 << 30;
-/// Uploads ahead of need leave this much of the budget, so that they are seldom thrown out again.
-const STAGING_MARGIN: u64 = 256 << 20;
-/// In bytes a second, until it has been measured.
-const ASSUMED_UPLOAD: f64 = 25e9;
 
 /// Of what the kernels copy at once.
 const ALIGNMENT: usize = 16;
@@ -55,14 +48,6 @@ struct Staged {
     uploaded: Event,
 }
 
-impl Staged {
-    /// It holds its source, so no other matrix can have that address.
-    fn is(&self, matrix: &Matrix) -> bool {
-        let name = |of: &Matrix| (of.values.as_ptr_range(), of.scales.as_ptr_range(), of.format, of.rows());
-        name(&self.source) == name(matrix)
-    }
-}
-
 impl Drop for Staged {
     /// The copy may still be using the memory on both sides.
     fn drop(&mut self) {
@@ -70,26 +55,16 @@ impl Drop for Staged {
     }
 }
 
+#[derive(Default)]
 pub struct Bus {
     uploads: Mutex<Uploads>,
     staged: Mutex<Vec<Staged>>,
-    /// An estimate.
-    busy_until: Mutex<Instant>,
 }
 
 impl Bus {
-    pub fn new() -> Self {
-        Self { uploads: Mutex::default(), staged: Mutex::default(), busy_until: Mutex::new(Instant::now()) }
-    }
-
-    /// The seconds until it is free.
-    pub fn backlog(&self) -> f64 {
-        lock(&self.busy_until).saturating_duration_since(Instant::now()).as_secs_f64()
-    }
-
     /// What is still to be uploaded for this matrix.
     pub fn bytes_to_upload(&self, matrix: &Matrix) -> u64 {
-        if lock(&self.staged).iter().any(|staged| staged.is(matrix)) { 0 } else { matrix.bytes() }
+        if lock(&self.staged).iter().any(|staged| staged.source.is(matrix)) { 0 } else { matrix.bytes() }
     }
 }
 
@@ -148,16 +123,10 @@ impl Cuda {
         }
     }
 
-    pub(super) fn upload_seconds(&self, bytes: u64) -> f64 {
-        bytes as f64 / self.rates.get().map_or(ASSUMED_UPLOAD, |rates| rates.upload)
-    }
-
     /// # Safety
     /// The matrices must be kept until the stream of uploads has passed this point.
     unsafe fn send(&self, parcel: &Parcel, memory: &Memory) -> Result<()> {
-        let mut busy_until = lock(&self.bus.busy_until);
-        let seconds = self.upload_seconds(parcel.bytes() as u64);
-        *busy_until = Instant::now().max(*busy_until) + Duration::from_secs_f64(seconds);
+        self.pace.note_upload(parcel.bytes() as u64);
         for &(at, bytes) in parcel.copies.iter().filter(|(_, bytes)| !bytes.is_empty()) {
             // SAFETY: the caller's duty.
             unsafe { self.card.write(memory, at, bytes, Stream::Uploads) }?;
@@ -174,32 +143,19 @@ impl Cuda {
         Ok(uploads)
     }
 
-    /// Uploads as many as the bus has time for, and as fit in memory that nothing else is using.
     pub(super) fn stage(&self, weights: &[&Matrix], bytes_before: u64, seconds: f64) -> Result<()> {
         lock(&self.bus.staged).clear();
-        let far = Vec::from_iter(weights.iter().filter(|matrix| !matrix.is_on_card()));
-        if far.is_empty() {
-            return Ok(());
-        }
-        // Even if the drives are done sooner, the bus goes on until it and the processor would end together.
-        let bytes = bytes_before + far.iter().map(|matrix| matrix.bytes()).sum::<u64>();
-        let slowness = *lock(&self.slowness);
-        let seconds = seconds.max(self.rates()?.shared_seconds(bytes, slowness));
-        for matrix in far {
-            let is_late = self.bus.backlog() + self.upload_seconds(matrix.bytes()) / 2.0 > seconds;
-            if is_late || self.card.room() < matrix.bytes() + STAGING_MARGIN {
-                continue;
-            }
-            let parcel = Parcel::single(matrix);
-            let Ok(memory) = self.card.allocate(parcel.bytes(), Stream::Uploads) else { break };
+        self.upload_ahead(weights, bytes_before, seconds, |matrix| {
+            let parcel = Parcel::single(&matrix);
+            let Ok(memory) = self.card.allocate(parcel.bytes(), Stream::Uploads) else { return Ok(false) };
             // SAFETY: the entry keeps the source until its event has passed, also after a failure.
             let sent = unsafe { self.send(&parcel, &memory) };
             let uploaded = self.card.mark(Stream::Uploads)?;
-            let entry = Staged { source: (*matrix).clone(), on_card: parcel.moved_to(memory).remove(0), uploaded };
+            let entry = Staged { source: matrix.clone(), on_card: parcel.moved_to(memory).remove(0), uploaded };
             sent?;
             lock(&self.bus.staged).push(entry);
-        }
-        Ok(())
+            Ok(true)
+        })
     }
 
     fn without_upload(&self, matrix: &Matrix) -> Result<Option<Matrix>> {
@@ -207,7 +163,7 @@ impl Cuda {
             return Ok(Some(matrix.clone()));
         }
         let all = lock(&self.bus.staged);
-        let Some(staged) = all.iter().find(|staged| staged.is(matrix)) else { return Ok(None) };
+        let Some(staged) = all.iter().find(|staged| staged.source.is(matrix)) else { return Ok(None) };
         self.card.await_upload(&staged.uploaded)?;
         Ok(Some(staged.on_card.clone()))
     }

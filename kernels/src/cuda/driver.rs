@@ -13,6 +13,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use super::Result;
 use super::nvrtc::NVRTC_REMEDY;
 use crate::DeviceError;
+use crate::card::{CardMemory, out_of_memory};
 
 /// Stream-ordered allocation, and machine code from NVRTC 12 or 13.
 const LEAST_DRIVER: i32 = 12_000;
@@ -24,13 +25,6 @@ fn check(doing: impl Display, status: CUresult) -> Result<()> {
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(out_of_memory()),
         other => Err(DeviceError(format!("the GPU failed while {doing}: {other:?}"))),
     }
-}
-
-fn out_of_memory() -> DeviceError {
-    DeviceError(
-        "the GPU is out of memory; close what else uses it, lower --gpu-memory or --context, or use --device cpu"
-            .into(),
-    )
 }
 
 /// Calls a function of the driver that writes one result.
@@ -142,8 +136,8 @@ pub struct Memory {
     pub bytes: usize,
 }
 
-impl Memory {
-    pub fn card_number(&self) -> usize {
+impl CardMemory for Memory {
+    fn card_number(&self) -> usize {
         self.card.number
     }
 }

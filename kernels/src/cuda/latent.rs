@@ -7,6 +7,7 @@ use super::driver::Stream;
 use super::products::{PanelArgs, PanelStage, ProductArgs, panel_depth};
 use super::weights::MatrixArgs;
 use super::{Cuda, Result, address};
+use crate::card::Card;
 use crate::{Attention, Buffer, LatentHeads, Matrix, PAGE_ROWS};
 
 /// Of a panel of queries.

@@ -3,6 +3,7 @@
 use super::products::{ProductArgs, TOKEN_BLOCK};
 use super::weights::MatrixArgs;
 use super::{Cuda, Result, address};
+use crate::card::Card;
 use crate::{Activation, Buffer, ExpertRows, Matrix};
 
 /// Of the experts that are uploaded and multiplied together. Fewer would leave most of a large card idle.
@@ -10,7 +11,7 @@ pub const EXPERT_UPLOAD_BYTES: u64 = 160 << 20;
 
 impl Cuda {
     /// Those on the card go first and together. The others go some at a time, each lot computed while the next is copied.
-    pub(super) fn experts_on_card(
+    pub(super) fn mlps(
         &self,
         experts: &[&ExpertRows],
         activation: Activation,

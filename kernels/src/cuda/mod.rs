@@ -10,21 +10,19 @@ mod mlps;
 mod nvrtc;
 mod operations;
 mod products;
-mod rates;
-mod sharing;
 mod weights;
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
 
 use bytemuck::Pod;
 
-use crate::{Buffer, Cpu, DeviceError};
+pub use crate::card::Rates;
+use crate::card::{self, Card, Pace};
+use crate::{Activation, Buffer, Cpu, DeviceError, ExpertRows, Matrix};
 pub use compile::{Shelf, compile};
 pub use driver::Gpu;
-pub(crate) use driver::Memory;
-use driver::{Argument, Context, Stream};
-pub use rates::Rates;
+use driver::{Argument, Context, Memory, Stream};
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
@@ -35,31 +33,22 @@ const MOST_ARGUMENT_BYTES: usize = 128 << 10;
 /// The most that operations take beyond their inputs and results, for a model of these `weights` in all, none of whose
 /// matrices is larger than `largest`: uploads that wait, attention's sums by page, and one product's weights and panels.
 pub fn scratch_bytes(weights: u64, largest: u64) -> u64 {
-    let uploads = bus::UPLOAD_AHEAD_BYTES + mlps::EXPERT_UPLOAD_BYTES;
+    let uploads = card::UPLOAD_AHEAD_BYTES + mlps::EXPERT_UPLOAD_BYTES;
     uploads.min(weights) + attention::PAGE_SUMS_BYTES as u64 + (3 * products::PANEL_BYTES as u64).min(6 * largest)
 }
 
 pub struct Cuda {
     card: Arc<Context>,
-    /// For weights that aren't worth uploading.
     cpu: Cpu,
     bus: bus::Bus,
-    rates: OnceLock<Rates>,
-    /// How many times its measured time the processor has needed lately, beside the readers and the bus.
-    slowness: Mutex<f64>,
-    mirrors: Mutex<sharing::Mirrors>,
-    /// The cards after the first, which only run experts.
+    pace: Pace,
     helpers: Vec<Cuda>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// # Panics
 /// If the buffer is another device's.
 fn memory(buffer: &Buffer) -> &Memory {
-    buffer.on_card.as_ref().expect("a buffer on the card")
+    buffer.on_card.as_ref().expect("a buffer on the card").own()
 }
 
 fn address(buffer: &Buffer) -> u64 {
@@ -76,15 +65,7 @@ impl Cuda {
         // SAFETY: the code was just compiled, or was kept under the hash of its source.
         let open = |code: &[u8]| unsafe { Context::open(gpu.clone(), number, code, budget) };
         let card = compile::with_kernels(gpu, shelf, open)?;
-        Ok(Self {
-            card,
-            cpu,
-            bus: bus::Bus::new(),
-            rates: OnceLock::new(),
-            slowness: Mutex::new(1.0),
-            mirrors: Mutex::default(),
-            helpers: Vec::new(),
-        })
+        Ok(Self { card, cpu, bus: bus::Bus::default(), pace: Pace::new(), helpers: Vec::new() })
     }
 
     /// A further card holds experts, and takes its share of those that must be uploaded.
@@ -113,9 +94,9 @@ impl Cuda {
         })
     }
 
-    /// For a kernel to fill.
-    fn blank(&self, rows: usize, width: usize) -> Result<Buffer> {
-        Ok(Buffer::sharing(Arc::new(self.allocate(4 * rows * width, Stream::Compute)?), rows, width))
+    /// Measured when first needed. Ask before any work, as a busy machine measures badly.
+    pub fn rates(&self) -> Result<Rates> {
+        card::rates(self)
     }
 
     fn list<T: Pod>(&self, values: &[T]) -> Result<Memory> {
@@ -167,6 +148,61 @@ impl Cuda {
                 &[&[&count as _], arguments].concat(),
             )
         }
+    }
+}
+
+impl Card for Cuda {
+    const PRODUCT_SCRATCH: u64 = products::PANEL_BYTES as u64;
+
+    fn processor(&self) -> &Cpu {
+        &self.cpu
+    }
+
+    fn pace(&self) -> &Pace {
+        &self.pace
+    }
+
+    fn helpers(&self) -> &[Self] {
+        &self.helpers
+    }
+
+    fn room(&self) -> u64 {
+        self.card.room()
+    }
+
+    fn bytes_to_upload(&self, matrix: &Matrix) -> u64 {
+        self.bus.bytes_to_upload(matrix)
+    }
+
+    fn carry(&self, matrices: &[&Matrix]) -> Result<()> {
+        matrices.iter().try_for_each(|matrix| self.on_card(&[matrix]).map(drop))?;
+        self.finish()
+    }
+
+    fn blank(&self, rows: usize, width: usize) -> Result<Buffer> {
+        Ok(Buffer::sharing(Arc::new(self.allocate(4 * rows * width, Stream::Compute)?), rows, width))
+    }
+
+    fn project_on_card(&self, weights: &[&Matrix], x: &Buffer) -> Result<Vec<Buffer>> {
+        self.products(weights, x)
+    }
+
+    fn experts_on_card(
+        &self,
+        experts: &[&ExpertRows],
+        activation: Activation,
+        x: &Buffer,
+        results: &mut Buffer,
+    ) -> Result<()> {
+        self.mlps(experts, activation, x, results)
+    }
+
+    fn put_rows(&self, buffer: &mut Buffer, rows: &[usize], values: &[f32]) -> Result<()> {
+        self.writable(buffer)?;
+        let mut rows = rows.iter().zip(values.chunks(buffer.width()));
+        rows.try_for_each(|(row, values)| {
+            self.put(memory(buffer), row * size_of_val(values), bytemuck::cast_slice(values))
+        })
     }
 }
 

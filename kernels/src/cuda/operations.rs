@@ -7,6 +7,7 @@ use memmap2::MmapRaw;
 
 use super::weights::MatrixArgs;
 use super::{Cuda, Result, address, memory};
+use crate::card::{Card, Sharing};
 use crate::{
     Activation, Attention, Buffer, Device, ExpertRows, Kda, KdaInputs, KdaState, LatentHeads, Matrix, Mlp, PAGE_ROWS,
     Pairing, Pin, Router, Routes,

@@ -5,6 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use super::driver::Stream;
 use super::weights::MatrixArgs;
 use super::{Cuda, Result, address};
+use crate::card::Card;
 use crate::{Buffer, Matrix};
 
 /// In the order of [`Format`](crate::Format).
@@ -190,7 +191,7 @@ impl Cuda {
         unsafe { self.card.launch(kernel, [x, y, group.len()], threads, &[&all]) }
     }
 
-    pub(super) fn project_on_card(&self, weights: &[&Matrix], x: &Buffer) -> Result<Vec<Buffer>> {
+    pub(super) fn products(&self, weights: &[&Matrix], x: &Buffer) -> Result<Vec<Buffer>> {
         let outputs = weights.iter().map(|matrix| self.blank(x.rows(), matrix.rows())).collect::<Result<Vec<_>>>()?;
         // Those that are uploaded go one by one, so that each is multiplied while the next is copied.
         let at_once = if weights.iter().all(|matrix| matrix.is_on_card()) { weights.len().max(1) } else { 1 };

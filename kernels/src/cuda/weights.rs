@@ -1,16 +1,15 @@
 //! Weights as the kernels see them, and readying those that are used again and again.
 
+use std::sync::Arc;
+
 use bytemuck::{Pod, Zeroable};
 use bytes::Bytes;
-use memmap2::MmapMut;
 
-use super::driver::Stream;
+use super::driver::{Memory, Stream};
 use super::{Cuda, Result};
+use crate::card::SMALL_BYTES;
 use crate::cpu::pack::pack_into;
 use crate::{Buffer, Device, Format, Matrix};
-
-/// A smaller matrix is not worth pinning, nor handing to the processor.
-pub const SMALL_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -33,6 +32,7 @@ impl MatrixArgs {
     pub fn of_rows(matrix: &Matrix, first: usize, rows: usize) -> Self {
         assert!(first + rows <= matrix.rows());
         let (memory, [values_at, scales_at]) = matrix.on_card.as_ref().expect("a matrix on the card");
+        let memory = memory.own::<Memory>();
         let (format, cols) = (matrix.format, matrix.cols());
         Self {
             values: memory.address + values_at + (first * format.bytes(cols)) as u64,
@@ -84,20 +84,12 @@ impl Cuda {
         let written = write(0, &staging[..len]).and_then(|()| write(bases_at, &bases));
         self.card.finish().and(written)?;
         let shape = Matrix::packed(matrix.rows(), matrix.cols(), Bytes::new(), Bytes::new());
-        Ok(Some((shape.moved_to(memory.into(), [0, bases_at]), (len + bases.len()) as u64)))
+        Ok(Some((shape.moved_to(Arc::new(memory), [0, bases_at]), (len + bases.len()) as u64)))
     }
 
-    /// Only packed weights are known to have a mapping to themselves, so others are moved into one.
-    fn pinned(&self, mut matrix: Matrix) -> Matrix {
+    fn pinned(&self, matrix: Matrix) -> Matrix {
+        let Some(mut matrix) = matrix.in_own_mapping() else { return matrix };
         let len = matrix.values.len();
-        if matrix.format != Format::Packed {
-            let Ok(mut own) = MmapMut::map_anon(len) else { return matrix };
-            #[cfg(target_os = "linux")]
-            own.advise(memmap2::Advice::HugePage).ok();
-            own.copy_from_slice(&matrix.values);
-            matrix.values = Bytes::from_owner(own);
-            matrix.scales = Bytes::copy_from_slice(&matrix.scales);
-        }
         let values = std::mem::take(&mut matrix.values);
         // SAFETY: the values start their own mapping, and keep it.
         let pinned = unsafe { self.card.pin(values.as_ptr(), len, values) };

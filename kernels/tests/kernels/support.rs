@@ -1,7 +1,8 @@
 use std::sync::{Arc, LazyLock};
 
 use deltafin_kernels::cuda::{Cuda, Gpu};
-use deltafin_kernels::{Buffer, Bytes, Cpu, Device, Format, Isa, Matrix};
+use deltafin_kernels::portable::{Adapter, Api, Portable};
+use deltafin_kernels::{Buffer, Bytes, Cpu, Device, Format, Isa, Matrix, Subnormals};
 use fastrand::Rng;
 
 use crate::definition;
@@ -14,31 +15,45 @@ static GPU: LazyLock<Option<Arc<Cuda>>> = LazyLock::new(|| {
     Some(Arc::new(cuda))
 });
 
-pub struct Devices(Vec<(String, Arc<dyn Device>)>);
+/// With `DELTAFIN_TEST_PORTABLE` set, so is the first Metal or Vulkan device, among those that flush.
+static PORTABLE: LazyLock<Option<Arc<Portable>>> = LazyLock::new(|| {
+    let all = std::env::var_os("DELTAFIN_TEST_PORTABLE").map(|_| Adapter::all(Api::OWN).unwrap())?;
+    Some(Arc::new(Portable::open(&all[0], 2 << 30, None, None).unwrap()))
+});
+
+type Named = (String, Arc<dyn Device>);
+
+/// Those that keep subnormals, and those that flush them. The last of each is scalar code.
+pub struct Devices([Vec<Named>; 2]);
 
 impl Devices {
     pub fn all() -> Self {
         assert!(!cfg!(target_arch = "aarch64") || Isa::available().any(|isa| isa == Isa::Neon));
-        let cpu = |isa, threads| {
-            (format!("{isa} on {threads} threads"), Arc::new(Cpu::new(Some(isa), Some(threads)).unwrap()) as _)
+        let cpus = |mode| {
+            let cpu = move |isa, threads| -> Named {
+                let cpu = Cpu::with_subnormals(Some(isa), Some(threads), mode).unwrap();
+                (format!("{isa} on {threads} threads, {mode:?}"), Arc::new(cpu))
+            };
+            Isa::available().flat_map(move |isa| [cpu(isa, 1), cpu(isa, 3)])
         };
-        let cpus = Isa::available().flat_map(|isa| [cpu(isa, 1), cpu(isa, 3)]);
-        Self(GPU.clone().map(|gpu| ("the GPU".into(), gpu as _)).into_iter().chain(cpus).collect())
+        let keeping = GPU.clone().map(|gpu| ("CUDA".into(), gpu as _)).into_iter().chain(cpus(Subnormals::Keep));
+        let portable = PORTABLE.clone().map(|gpu| (Api::OWN.name().into(), gpu as _));
+        Self([keeping.collect(), portable.into_iter().chain(cpus(Subnormals::Flush).skip(1).step_by(2)).collect()])
     }
 
-    /// The result, which must have the same bits on every device.
+    /// The result with subnormals kept. In each mode it must have the same bits on every device.
     pub fn agree(&self, compute: impl Fn(&dyn Device) -> Buffer) -> Vec<f32> {
-        let results: Vec<_> = self.0.iter().map(|(_, device)| device.download(&compute(&**device)).unwrap()).collect();
-        for ((name, _), result) in self.0.iter().zip(&results) {
-            let (ours, scalar) = (bits(result), bits(&results[results.len() - 1]));
-            assert!(
-                ours == scalar,
-                "{name}: at {:?} of {}",
-                ours.iter().zip(&scalar).position(|(a, b)| a != b),
-                ours.len()
-            );
-        }
-        results[0].clone()
+        let [kept, _] = self.0.each_ref().map(|devices| {
+            let mut results =
+                Vec::from_iter(devices.iter().map(|(_, device)| device.download(&compute(&**device)).unwrap()));
+            let scalar = bits(&results[results.len() - 1]);
+            for ((name, _), ours) in devices.iter().zip(results.iter().map(|result| bits(result))) {
+                let first = ours.iter().zip(&scalar).position(|(a, b)| a != b);
+                assert!(ours == scalar, "{name}: at {first:?} of {}", ours.len());
+            }
+            results.remove(0)
+        });
+        kept
     }
 }
 

@@ -3,19 +3,8 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 
 use super::{Avx2, Order, Simd};
-use crate::buffer::{LANES, Line};
-use crate::matrix::mxfp4_weight;
-
-/// For each scale, the weights of its 16 codes.
-static MXFP4_WEIGHTS: [Line; 256] = {
-    let mut tables = [Line::ZERO; 256];
-    let mut entry = 0;
-    while entry < 256 * 16 {
-        tables[entry / 16].0[entry % 16] = mxfp4_weight((entry % 16) as u8, (entry / 16) as u8);
-        entry += 1;
-    }
-    tables
-};
+use crate::buffer::LANES;
+use crate::matrix::MXFP4_WEIGHTS;
 
 #[derive(Clone, Copy)]
 pub struct Avx512(Avx2);

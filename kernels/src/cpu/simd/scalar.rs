@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use super::Simd;
 use crate::buffer::LANES;
-use crate::matrix::mxfp4_weight;
+use crate::matrix::MXFP4_WEIGHTS;
 
 #[derive(Clone, Copy)]
 pub struct Scalar;
@@ -52,7 +52,8 @@ impl Simd for Scalar {
 
     #[inline(never)]
     fn mxfp4(self, codes: &[u8; 16], scale: u8) -> [Self::Lanes; 2] {
-        from_fn(|half| from_fn(|lane| mxfp4_weight((codes[8 * half + lane / 2] >> (4 * (lane % 2))) & 15, scale)))
+        let weights = &MXFP4_WEIGHTS[usize::from(scale)].0;
+        from_fn(|half| from_fn(|lane| weights[usize::from((codes[8 * half + lane / 2] >> (4 * (lane % 2))) & 15)]))
     }
 
     #[inline(never)]

@@ -5,10 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::bus::UPLOAD_AHEAD_BYTES;
-use super::driver::Memory;
-use super::weights::SMALL_BYTES;
-use super::{Cuda, Result, lock, memory};
+use super::{Card, CardMemory, Result, SMALL_BYTES, STAGING_MARGIN, UPLOAD_AHEAD_BYTES, lock, rates};
 use crate::{Activation, Buffer, Device, ExpertRows, Matrix, Mlp};
 
 /// Fetching rows from the card, waking the threads, and sending the results back.
@@ -20,10 +17,10 @@ const FORGIVENESS: f64 = 0.998;
 const MIRRORS: usize = 2;
 
 /// Host copies of the buffers that were last wanted there. Holding a buffer keeps it from being written in place.
-pub type Mirrors = VecDeque<(Arc<Memory>, Arc<Buffer>)>;
+pub type Mirrors = VecDeque<(Arc<dyn CardMemory>, Arc<Buffer>)>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Worker {
+pub enum Worker {
     Card(usize),
     Processor,
 }
@@ -43,40 +40,41 @@ fn share_of<T>(worker: Worker, workers: &[Worker], jobs: impl IntoIterator<Item 
     jobs.into_iter().zip(workers).filter(|(_, chosen)| **chosen == worker).map(|(job, _)| job).collect()
 }
 
-impl Cuda {
-    pub(super) fn cards(&self) -> impl Iterator<Item = &Self> {
-        std::iter::once(self).chain(&self.helpers)
+impl<C: Card> Sharing for C {}
+
+pub(crate) trait Sharing: Card {
+    fn cards(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(self.helpers())
     }
 
     /// The card that has these weights, or else this one. A helper is only ever given its own.
     fn home(&self, matrix: &Matrix) -> Worker {
-        Worker::Card(matrix.card().filter(|_| !self.helpers.is_empty()).unwrap_or(0))
+        Worker::Card(matrix.card().filter(|_| !self.helpers().is_empty()).unwrap_or(0))
     }
 
     /// Gives each job to whichever would finish it first, of the processor and so many cards.
     fn share_out(&self, jobs: &[Job], cards: usize) -> Result<Vec<Worker>> {
         let mut workers = Vec::from_iter(jobs.iter().map(|(weights, _)| self.home(weights[0])));
-        let to_upload = |index: usize| jobs[index].0.iter().map(|matrix| self.bus.bytes_to_upload(matrix)).sum::<u64>();
+        let to_upload = |index: usize| jobs[index].0.iter().map(|matrix| self.bytes_to_upload(matrix)).sum::<u64>();
         let mut far = Vec::from_iter((0..jobs.len()).filter(|&index| to_upload(index) > SMALL_BYTES));
         if far.is_empty() {
             return Ok(workers);
         }
         // The processor is best left the last ones: those with few tokens, and those that even things out.
         far.sort_by_key(|&index| std::cmp::Reverse((jobs[index].1, to_upload(index))));
-        let rates = self.rates()?;
-        let mut buses = Vec::from_iter(self.cards().take(cards).map(|card| (card, card.bus.backlog())));
-        let slowness = *lock(&self.slowness);
+        let rates = rates(self)?;
+        let mut buses = Vec::from_iter(self.cards().take(cards).map(|card| (card, card.pace().backlog())));
+        let slowness = *lock(&self.pace().slowness);
         let mut processor = slowness * HANDOVER_SECONDS;
         for index in far {
             let (weights, tokens) = &jobs[index];
             let bytes = to_upload(index);
-            let ends = buses.iter().map(|(card, busy)| busy + card.upload_seconds(bytes)).enumerate();
+            let ends = buses.iter().map(|(card, busy)| busy + card.pace().upload_seconds(bytes)).enumerate();
             let (card, uploaded) = ends.min_by(|a, b| a.1.total_cmp(&b.1)).expect("a card");
             let computed = processor + slowness * rates.job_seconds(weights, *tokens);
             // The plan sets no memory aside for so large a matrix.
             let has_no_room = |matrix: &&Matrix| {
-                matrix.bytes() > UPLOAD_AHEAD_BYTES
-                    && 2 * bytes + super::products::PANEL_BYTES as u64 > self.card.room()
+                matrix.bytes() > UPLOAD_AHEAD_BYTES && 2 * bytes + Self::PRODUCT_SCRATCH > self.room()
             };
             if computed < uploaded || weights.iter().any(has_no_room) {
                 workers[index] = Worker::Processor;
@@ -87,26 +85,53 @@ impl Cuda {
             }
         }
         if !workers.contains(&Worker::Processor) {
-            *lock(&self.slowness) = (slowness * FORGIVENESS).max(slowness.min(1.0));
+            *lock(&self.pace().slowness) = (slowness * FORGIVENESS).max(slowness.min(1.0));
         }
         Ok(workers)
     }
 
+    /// Gives `send` as many of the weights as the bus has time for, and as fit in memory that nothing else is using. It
+    /// says whether to go on.
+    fn upload_ahead(
+        &self,
+        weights: &[&Matrix],
+        bytes_before: u64,
+        seconds: f64,
+        send: impl Fn(&Matrix) -> Result<bool>,
+    ) -> Result<()> {
+        let far = Vec::from_iter(weights.iter().filter(|matrix| self.bytes_to_upload(matrix) > 0));
+        if far.is_empty() {
+            return Ok(());
+        }
+        // Even if the drives are done sooner, the bus goes on until it and the processor would end together.
+        let bytes = bytes_before + far.iter().map(|matrix| matrix.bytes()).sum::<u64>();
+        let pace = self.pace();
+        let slowness = *lock(&pace.slowness);
+        let seconds = seconds.max(rates(self)?.shared_seconds(bytes, slowness));
+        for matrix in far {
+            let is_late = pace.backlog() + pace.upload_seconds(matrix.bytes()) / 2.0 > seconds;
+            if !is_late && self.room() >= matrix.bytes() + STAGING_MARGIN && !send(matrix)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
     /// Runs the processor's share, and learns its pace.
     fn on_processor<T>(&self, jobs: &[Job], work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let rates = self.rates()?;
+        let rates = rates(self)?;
         let due =
             HANDOVER_SECONDS + jobs.iter().map(|(weights, tokens)| rates.job_seconds(weights, *tokens)).sum::<f64>();
         let start = Instant::now();
         let result = work();
-        let mut slowness = lock(&self.slowness);
+        let mut slowness = lock(&self.pace().slowness);
         *slowness += SMOOTHING * ((start.elapsed().as_secs_f64() / due).min(4.0 * *slowness) - *slowness);
         result
     }
 
     fn remember(&self, on_card: &Buffer, on_host: Buffer) -> Arc<Buffer> {
         let on_host = Arc::new(on_host);
-        let mut mirrors = lock(&self.mirrors);
+        let mut mirrors = lock(&self.pace().mirrors);
         mirrors.truncate(MIRRORS - 1);
         mirrors.extend(on_card.on_card.clone().map(|memory| (memory, on_host.clone())));
         mirrors.rotate_right(1);
@@ -115,15 +140,16 @@ impl Cuda {
 
     /// A download waits for all the kernels before it, and so for their uploads. So it comes first, and only once.
     fn to_host(&self, buffer: &Buffer) -> Result<Arc<Buffer>> {
-        let is_its = |(known, _): &&(Arc<Memory>, _)| std::ptr::eq(&**known, memory(buffer));
-        let known = lock(&self.mirrors).iter().find(is_its).map(|(_, on_host)| on_host.clone());
+        let is_its =
+            |(known, _): &&(Arc<dyn CardMemory>, _)| buffer.on_card.as_ref().is_some_and(|own| Arc::ptr_eq(known, own));
+        let known = lock(&self.pace().mirrors).iter().find(is_its).map(|(_, on_host)| on_host.clone());
         match known {
             Some(on_host) => Ok(on_host),
             None => Ok(self.remember(buffer, Buffer::from_values(self.download(buffer)?, buffer.width()))),
         }
     }
 
-    pub(super) fn project(&self, weights: &[&Matrix], x: &Buffer) -> Result<Vec<Buffer>> {
+    fn project(&self, weights: &[&Matrix], x: &Buffer) -> Result<Vec<Buffer>> {
         assert!(weights.iter().all(|matrix| matrix.cols() == x.width()));
         let workers = self.share_out(&Vec::from_iter(weights.iter().map(|&matrix| (vec![matrix], x.rows()))), 1)?;
         if !workers.contains(&Worker::Processor) {
@@ -134,7 +160,7 @@ impl Cuda {
         let mut from_card = self.project_on_card(&share(Worker::Card(0)), x)?.into_iter();
         let own = share(Worker::Processor);
         let mut from_processor =
-            self.on_processor(&[(own.clone(), x.rows())], || self.cpu.linears(&own, &on_host))?.into_iter();
+            self.on_processor(&[(own.clone(), x.rows())], || self.processor().linears(&own, &on_host))?.into_iter();
         let output = |worker: &Worker| match worker {
             Worker::Card(_) => Ok(from_card.next().expect("an output for each")),
             Worker::Processor => {
@@ -149,10 +175,11 @@ impl Cuda {
         workers.iter().map(output).collect()
     }
 
-    pub(super) fn dense(&self, mlp: &Mlp, activation: Activation, x: &Buffer) -> Result<Buffer> {
+    fn dense(&self, mlp: &Mlp, activation: Activation, x: &Buffer) -> Result<Buffer> {
         if !mlp.gate.is_on_card() && self.share_out(&[job_of(mlp, x.rows())], 1)? == [Worker::Processor] {
             let on_host = self.to_host(x)?;
-            let output = self.on_processor(&[job_of(mlp, x.rows())], || self.cpu.mlp(mlp, activation, &on_host))?;
+            let output =
+                self.on_processor(&[job_of(mlp, x.rows())], || self.processor().mlp(mlp, activation, &on_host))?;
             return self.upload(output.values(), output.width());
         }
         let mut results = self.blank(x.rows(), mlp.down.rows())?;
@@ -161,18 +188,12 @@ impl Cuda {
         Ok(results)
     }
 
-    pub(super) fn routed(
-        &self,
-        experts: &[ExpertRows],
-        activation: Activation,
-        x: &Buffer,
-        results: &mut Buffer,
-    ) -> Result<()> {
+    fn routed(&self, experts: &[ExpertRows], activation: Activation, x: &Buffer, results: &mut Buffer) -> Result<()> {
         let per_row = results.rows() / x.rows();
         // Rows that were gathered for just this call would have to be downloaded anew each time, which stalls the bus.
         let workers = match per_row {
             1 => Vec::from_iter(experts.iter().map(|expert| self.home(&expert.mlp.gate))),
-            _ => self.share_out(&jobs_of(experts.iter()), 1 + self.helpers.len())?,
+            _ => self.share_out(&jobs_of(experts.iter()), 1 + self.helpers().len())?,
         };
         let share = |worker| share_of(worker, &workers, experts);
         let is_far = |expert: &ExpertRows| per_row > 1 && 3 * expert.mlp.gate.bytes() > SMALL_BYTES;
@@ -183,9 +204,9 @@ impl Cuda {
         self.experts_on_card(&share(Worker::Card(0)), activation, x, results)?;
 
         // The processor comes last, as the cards only have their work queued.
-        let helpers = self.helpers.iter().zip(1..).map(|(helper, card)| (helper as &dyn Device, Worker::Card(card)));
+        let helpers = self.helpers().iter().zip(1..).map(|(helper, card)| (helper as &dyn Device, Worker::Card(card)));
         let mut handed_over = Vec::new();
-        for (device, worker) in helpers.chain([(&self.cpu as _, Worker::Processor)]) {
+        for (device, worker) in helpers.chain([(self.processor() as _, Worker::Processor)]) {
             let own = share(worker);
             let run = || hand_over(device, &own, activation, &on_host, per_row);
             let outputs = match worker {
@@ -195,13 +216,10 @@ impl Cuda {
             };
             handed_over.push((device, outputs, own));
         }
-        self.writable(results)?;
         for (device, outputs, own) in handed_over {
-            let choices = own.iter().flat_map(|expert| expert.choices);
+            let choices = Vec::from_iter(own.iter().flat_map(|expert| expert.choices).copied());
             assert_eq!(outputs.width(), results.width());
-            for (choice, row) in choices.zip(device.download(&outputs)?.chunks(results.width())) {
-                self.put(memory(results), choice * size_of_val(row), bytemuck::cast_slice(row))?;
-            }
+            self.put_rows(results, &choices, &device.download(&outputs)?)?;
         }
         Ok(())
     }

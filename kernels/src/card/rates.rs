@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
-use super::{Cuda, Result};
+use super::{Card, Result};
 use crate::{Buffer, Device, Format, Matrix};
 
 const SIDE: usize = 2048;
@@ -47,28 +47,27 @@ fn best_rate(amount: u64, work: impl Fn() -> Result<()>) -> Result<f64> {
     })
 }
 
-impl Cuda {
-    /// Measured when first needed. Ask before any work, as a busy machine measures badly.
-    pub fn rates(&self) -> Result<Rates> {
-        if let Some(rates) = self.rates.get() {
-            return Ok(*rates);
-        }
-        let bytes = Bytes::from(vec![0x3c; LARGE_BYTES]);
-        let matrix = |format: Format, len: usize| {
-            let rows = len / format.bytes(SIDE);
-            Matrix::new(format, rows, SIDE, bytes.slice(..len), vec![120; rows * format.scale_bytes(SIDE)].into())
-        };
-        let small = self.settled(matrix(Format::Bf16, 2 * SIDE * SIDE), false)?;
-        let multiply = |matrix: &Matrix, tokens| self.cpu.linears(&[matrix], &Buffer::zeros(tokens, SIDE)).map(drop);
-        let reading = |matrix: Matrix| best_rate(matrix.bytes(), || multiply(&matrix, 1));
-        let upload = || (0..4).try_for_each(|_| self.on_card(&[&small]).map(drop)).and_then(|()| self.card.finish());
-        let rates = Rates {
-            upload: best_rate(4 * small.bytes(), upload)?,
-            processor_bytes: reading(matrix(Format::Bf16, LARGE_BYTES))?,
-            processor_expert_bytes: reading(matrix(Format::Mxfp4, LARGE_BYTES))?,
-            processor_operations: best_rate((2 * SIDE * SIDE * TOKENS) as u64, || multiply(&small, TOKENS))?,
-        };
-        self.helpers.iter().try_for_each(|helper| helper.rates().map(drop))?;
-        Ok(*self.rates.get_or_init(|| rates))
+/// Measured when first needed.
+pub(crate) fn rates(card: &impl Card) -> Result<Rates> {
+    if let Some(rates) = card.pace().rates.get() {
+        return Ok(*rates);
     }
+    let bytes = Bytes::from(vec![0x3c; LARGE_BYTES]);
+    let matrix = |format: Format, len: usize| {
+        let rows = len / format.bytes(SIDE);
+        Matrix::new(format, rows, SIDE, bytes.slice(..len), vec![120; rows * format.scale_bytes(SIDE)].into())
+    };
+    let small = card.settle(matrix(Format::Bf16, 2 * SIDE * SIDE), false)?;
+    let multiply =
+        |matrix: &Matrix, tokens| card.processor().linears(&[matrix], &Buffer::zeros(tokens, SIDE)).map(drop);
+    let reading = |matrix: Matrix| best_rate(matrix.bytes(), || multiply(&matrix, 1));
+    let upload = || card.carry(&[&small; 4]);
+    let rates = Rates {
+        upload: best_rate(4 * small.bytes(), upload)?,
+        processor_bytes: reading(matrix(Format::Bf16, LARGE_BYTES))?,
+        processor_expert_bytes: reading(matrix(Format::Mxfp4, LARGE_BYTES))?,
+        processor_operations: best_rate((2 * SIDE * SIDE * TOKENS) as u64, || multiply(&small, TOKENS))?,
+    };
+    card.helpers().iter().try_for_each(|helper| self::rates(helper).map(drop))?;
+    Ok(*card.pace().rates.get_or_init(|| rates))
 }

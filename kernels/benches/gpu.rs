@@ -1,10 +1,12 @@
-//! The GPU's products against its ceilings. `cargo bench -p deltafin-kernels --bench cuda` fails if a target is missed.
+//! The GPU's products against its ceilings. `cargo bench -p deltafin-kernels --bench gpu` fails if a target is missed.
+//! With `-- portable` it measures Metal or Vulkan, and not CUDA.
 
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Instant;
 
 use deltafin_kernels::cuda::{Cuda, Gpu};
+use deltafin_kernels::portable::{Adapter, Api, Portable};
 use deltafin_kernels::{Activation, Attention, Cpu, Device, ExpertRows, Format, Matrix, Mlp, PAGE_ROWS};
 
 /// K3's commonest projection.
@@ -22,16 +24,43 @@ fn matrix(format: Format, rows: usize, cols: usize) -> Matrix {
     Matrix::new(format, rows, cols, values.into(), vec![60; rows * format.scale_bytes(cols)].into())
 }
 
-fn seconds(cuda: &Cuda, work: impl Fn(usize)) -> f64 {
-    seconds_of(cuda, 2 * COPIES, work)
+struct Card {
+    name: String,
+    device: Arc<dyn Device>,
+    /// Waits for all that has been queued.
+    finish: Box<dyn Fn()>,
+    copy: f64,
+    /// The share of the copy that a layer's experts should reach.
+    experts_target: f64,
+}
+
+fn cuda() -> Option<Card> {
+    let gpu = Gpu::find(0).ok()?;
+    let cuda = Arc::new(Cuda::open(&gpu, None, gpu.free, Cpu::new(None, None).expect("a processor")).expect("a card"));
+    let (device, copy) = (cuda.clone(), cuda.copy_speed(1 << 30).expect("a copy"));
+    println!("{:?}", cuda.rates().expect("rates"));
+    let finish = Box::new(move || cuda.finish().expect("a working card"));
+    Some(Card { name: gpu.name, device, finish, copy, experts_target: 0.6 })
+}
+
+fn portable() -> Option<Card> {
+    let adapter = Adapter::all(Api::OWN).ok()?.into_iter().find(|adapter| !adapter.is_software)?;
+    let portable = Arc::new(Portable::open(&adapter, adapter.free, None, None).expect("an exact device"));
+    let (device, copy) = (portable.clone(), portable.measure().expect("speeds").memory);
+    let finish = Box::new(move || portable.finish().expect("a working card"));
+    Some(Card { name: adapter.name, device, finish, copy, experts_target: 0.35 })
+}
+
+fn seconds(card: &Card, work: impl Fn(usize)) -> f64 {
+    seconds_of(card, 2 * COPIES, work)
 }
 
 /// The median seconds of one call, of several that are queued together.
-fn seconds_of(cuda: &Cuda, calls: usize, work: impl Fn(usize)) -> f64 {
+fn seconds_of(card: &Card, calls: usize, work: impl Fn(usize)) -> f64 {
     let time = |_| {
         let start = Instant::now();
         (0..calls).for_each(|call| work(call % COPIES));
-        cuda.finish().expect("a working card");
+        (card.finish)();
         start.elapsed().as_secs_f64() / calls as f64
     };
     let mut times = Vec::from_iter((0..9).map(time));
@@ -40,19 +69,14 @@ fn seconds_of(cuda: &Cuda, calls: usize, work: impl Fn(usize)) -> f64 {
 }
 
 fn main() -> ExitCode {
-    let Ok(gpu) = Gpu::find(0) else {
+    let Some(card) = (if std::env::args().any(|argument| argument == "portable") { portable() } else { cuda() }) else {
         println!("NOT RUN: there is no GPU");
         return ExitCode::SUCCESS;
     };
-    let cuda = Cuda::open(&gpu, None, gpu.free, Cpu::new(None, None).expect("a processor")).expect("a card");
-    let (copy, peak, mut met) = (cuda.copy_speed(1 << 30).expect("a copy"), cuda.gpu().arithmetic, true);
-    println!(
-        "{}: copy {:.0} GB/s, F32 peak {:.1} TFLOP/s, {:?}",
-        cuda.gpu().name,
-        copy / 1e9,
-        peak / 1e12,
-        cuda.rates().expect("rates")
-    );
+    // Only CUDA tells the peak. Without it, no target that depends on it is met.
+    let peak = Gpu::find(0).map_or(f64::NAN, |gpu| gpu.arithmetic);
+    let (device, copy, mut met) = (&card.device, card.copy, true);
+    println!("{}: copy {:.0} GB/s, F32 peak {:.1} TFLOP/s", card.name, copy / 1e9, peak / 1e12);
     let mut report = |name: &str, seconds: f64, bytes: u64, operations: usize, target: f64| {
         let shares = [bytes as f64 / seconds / copy, operations as f64 / seconds / peak];
         let verdict = if target == 0.0 {
@@ -70,21 +94,21 @@ fn main() -> ExitCode {
             100.0 * shares[1]
         );
     };
-    let on_card = |matrix: &Matrix| cuda.settle(matrix.clone(), true).expect("room");
+    let on_card = |matrix: &Matrix| device.settle(matrix.clone(), true).expect("room");
     let inputs = |rows: usize, cols: usize| {
-        cuda.upload(&Vec::from_iter((0..rows * cols).map(|at| (at % 97) as f32 / 97.0 - 0.5)), cols).expect("room")
+        device.upload(&Vec::from_iter((0..rows * cols).map(|at| (at % 97) as f32 / 97.0 - 0.5)), cols).expect("room")
     };
 
     let plain = matrix(Format::Bf16, ROWS, COLS);
     for (name, matrix) in [
         ("BF16", plain.clone()),
-        ("packed", cuda.pack(&plain).expect("even weights")),
+        ("packed", device.pack(&plain).expect("even weights")),
         ("int8", matrix(Format::Int8, ROWS, COLS)),
     ] {
         let copies = [(); COPIES].map(|()| on_card(&matrix));
         for (tokens, target) in [(1, 0.7), (8, 0.0), (512, 0.5)] {
             let x = inputs(tokens, COLS);
-            let time = seconds(&cuda, |copy| drop(cuda.linears(&[&copies[copy]], &x).expect("a product")));
+            let time = seconds(&card, |copy| drop(device.linears(&[&copies[copy]], &x).expect("a product")));
             report(
                 &format!("{name}, {tokens} rows"),
                 time,
@@ -103,10 +127,10 @@ fn main() -> ExitCode {
     };
     let (layers, x) = ([(); COPIES].map(|()| Vec::from_iter(choices.chunks(1).map(expert))), inputs(1, 3584));
     let activation = Activation::Situ { gate_cap: 4.0, up_cap: 25.0 };
-    let time = seconds(&cuda, |layer| {
-        cuda.experts(&layers[layer], activation, &x, &mut cuda.zeros(16, 3584).expect("room")).expect("experts")
+    let time = seconds(&card, |layer| {
+        device.experts(&layers[layer], activation, &x, &mut device.zeros(16, 3584).expect("room")).expect("experts")
     });
-    report("a layer's 16 experts", time, 48 * inward.bytes(), 0, 0.6);
+    report("a layer's 16 experts", time, 48 * inward.bytes(), 0, card.experts_target);
 
     // K3's 96 heads over its cache, whose rows are 576 wide with values in the first 512.
     let pages = Vec::from_iter((0..256).map(|_| Arc::new(inputs(PAGE_ROWS, 576))));
@@ -114,7 +138,7 @@ fn main() -> ExitCode {
         let queries = inputs(rows, 96 * 576);
         let attention = Attention { pages: &pages, len, key: 0..576, value: 0..512, scale: 0.07, causal: true };
         let calls = if rows > 8 { 1 } else { 2 * COPIES };
-        let time = seconds_of(&cuda, calls, |_| drop(cuda.attend(&queries, &attention).expect("attention")));
+        let time = seconds_of(&card, calls, |_| drop(device.attend(&queries, &attention).expect("attention")));
         let operations = 2 * rows * 96 * (len - rows / 2) * (576 + 512);
         report(&format!("attention, {rows} x {len}"), time, 4 * 576 * len as u64, operations, 0.0);
     }

@@ -1,0 +1,67 @@
+//! While the model runs, the processor repeats one result of one product in each pass.
+
+use super::weights::parts;
+use super::{Portable, Result, len, span};
+use crate::card::{Card, lock};
+use crate::{Buffer, Format, Matrix, Subnormals, math};
+
+#[derive(Default)]
+pub struct Audit {
+    /// The products of this pass so far, and the one to take.
+    products: usize,
+    chosen: Option<usize>,
+    /// A row of weights, a token, their product and the row's scale. It comes back with the next download.
+    pub(super) sample: Option<(Buffer, Format)>,
+}
+
+impl Audit {
+    pub fn begin_pass(&mut self) {
+        self.chosen = Some(fastrand::usize(..self.products.max(1)));
+        self.products = 0;
+    }
+}
+
+/// All NaNs are alike. So are values up to 2⁻¹²⁶: processors disagree on the last rounding below it, and on the sign of
+/// a flushed zero.
+pub fn are_alike(a: f32, b: f32) -> bool {
+    let is_tiny = |value: f32| value.abs().to_bits() <= f32::MIN_POSITIVE.to_bits();
+    a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan() || is_tiny(a) && is_tiny(b)
+}
+
+impl Portable {
+    /// `out` is the product of `x` from its row `first` on.
+    pub(super) fn offer_for_audit(&self, matrix: &Matrix, x: &Buffer, first: usize, out: &Buffer) -> Result<()> {
+        let mut audit = lock(&self.audit);
+        audit.products += 1;
+        if audit.chosen != Some(audit.products - 1) || len(out) == 0 {
+            return Ok(());
+        }
+        let (row, token, cols) = (fastrand::usize(..out.width()), fastrand::usize(..out.rows()), x.width());
+        let sample = self.blank(1, 2 * cols + 2)?;
+        let to = &span(&sample);
+        self.copy_run(to, 0, &span(&self.widen(matrix, &[row as u32], false)?), 0, cols)?;
+        self.copy_run(to, cols, &span(x), (first + token) * cols, cols)?;
+        self.copy_run(to, 2 * cols, &span(out), token * out.width() + row, 1)?;
+        for part in parts(matrix).iter().filter(|part| part.format == Format::Int8 && part.rows.contains(&row)) {
+            self.copy_run(to, 2 * cols + 1, &part.scales, part.scales.lead / 4 + row - part.rows.start, 1)?;
+        }
+        audit.sample = Some((sample, matrix.format));
+        Ok(())
+    }
+
+    pub(super) fn audited_read(&self, buffer: &Buffer) -> Result<Vec<f32>> {
+        let sample = lock(&self.audit).sample.take();
+        let mut queue = lock(&self.queue);
+        let Some((sample, format)) = sample else { return queue.read(&[(&span(buffer), len(buffer))]) };
+        let mut values = queue.read(&[(&span(buffer), len(buffer)), (&span(&sample), len(&sample))])?;
+        let (operands, &[theirs, scale]) = values[len(buffer)..].split_last_chunk().expect("a product and a scale");
+        let (weights, token) = operands.split_at(operands.len() / 2);
+        let ours =
+            Subnormals::Flush.apply(|| math::dot(weights, token) * if format == Format::Int8 { scale } else { 1.0 });
+        if !are_alike(ours, theirs) {
+            return Err(queue.fail(format!("it gave {theirs:e} for a product that is {ours:e}")));
+        }
+        values.truncate(len(buffer));
+        Ok(values)
+    }
+}

@@ -1,0 +1,214 @@
+//! Weights as the kernels see them: in place where the card reads the host's memory, and else copied.
+
+use std::ops::Range;
+use std::panic::RefUnwindSafe;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::kernels::Kernel;
+use super::memory::{Block, Import, Span};
+use super::native::Resident;
+use super::{Portable, Result, len, span};
+use crate::card::{Card, CardMemory, SMALL_BYTES, Sharing, lock};
+use crate::{Buffer, Device, Format, Matrix};
+
+/// As many rows as one binding holds.
+#[derive(Clone)]
+pub struct Part {
+    pub format: Format,
+    pub rows: Range<usize>,
+    pub cols: usize,
+    /// In bytes.
+    pub stride: usize,
+    pub values: Span,
+    pub scales: Span,
+    /// Of packed rows after these, which their escapes' distances count.
+    skipped: usize,
+}
+
+impl Part {
+    /// Activations in the place of weights: some columns of each row.
+    pub fn of_columns(buffer: &Buffer, columns: Range<usize>) -> Self {
+        let values = Span { lead: 4 * columns.start, ..span(buffer) };
+        let (rows, cols, stride) = (0..buffer.rows(), columns.len(), 4 * buffer.width());
+        Self { format: Format::F32, rows, cols, stride, scales: span(buffer), values, skipped: 0 }
+    }
+
+    /// `Weights` of `formats.wgsl`, for some of its own rows.
+    pub fn arguments(&self, rows: Range<usize>) -> [usize; 8] {
+        let scale_stride = self.format.scale_bytes(self.cols);
+        let (values_at, scales_at) =
+            (self.values.lead + rows.start * self.stride, self.scales.lead + rows.start * scale_stride);
+        [self.format as usize, rows.len(), self.cols, values_at, self.stride, scales_at, scale_stride, self.skipped]
+    }
+}
+
+#[derive(Default)]
+struct Weights {
+    parts: Vec<Part>,
+    blocks: Vec<Block>,
+    resident: Vec<Resident>,
+    /// A vector as F32, on the host and on the card.
+    vector: Option<(Matrix, Buffer)>,
+}
+
+impl RefUnwindSafe for Weights {}
+
+impl CardMemory for Weights {}
+
+fn weights(matrix: &Matrix) -> Option<&Weights> {
+    matrix.on_card.as_ref().map(|(memory, _)| memory.own())
+}
+
+/// # Panics
+/// If the matrix is not on the card.
+pub fn parts(matrix: &Matrix) -> &[Part] {
+    &weights(matrix).expect("a matrix on the card").parts
+}
+
+struct Imported {
+    values: Bytes,
+    _import: Import,
+}
+
+impl AsRef<[u8]> for Imported {
+    fn as_ref(&self) -> &[u8] {
+        &self.values
+    }
+}
+
+impl Portable {
+    /// These runs of bytes, one after another.
+    fn place(&self, runs: &[Bytes], may_stay: bool, blocks: &mut Vec<Block>) -> Result<Span> {
+        if let (true, [run]) = (may_stay, runs)
+            && let Some(span) = self.memory.find(run)
+        {
+            return Ok(span);
+        }
+        let block = self.block(runs.iter().map(Bytes::len).sum())?;
+        let (out, mut at) = (block.span(), 0);
+        for run in runs {
+            match self.memory.find(run) {
+                Some(source) => lock(&self.queue).carry(&out, at, &source, run.len())?,
+                None => lock(&self.queue).write(&out, at, run)?,
+            }
+            at += run.len();
+        }
+        self.pace.note_upload(at as u64);
+        blocks.push(block);
+        Ok(out)
+    }
+
+    fn lay_out(&self, matrix: &Matrix, may_stay: bool) -> Result<Weights> {
+        let (format, rows, cols) = (matrix.format, matrix.rows(), matrix.cols());
+        let (stride, scale_stride) = (format.bytes(cols), format.scale_bytes(cols));
+        let escapes = matrix.values.slice(rows * stride..);
+        let most_rows = ((self.memory.largest as usize).saturating_sub(escapes.len()) / stride.max(1)).max(1);
+        let mut weights = Weights::default();
+        for first in (0..rows).step_by(most_rows) {
+            let end = rows.min(first + most_rows);
+            let runs = match end == rows || escapes.is_empty() {
+                true => vec![matrix.values.slice(first * stride..end * stride + escapes.len())],
+                false => vec![matrix.values.slice(first * stride..end * stride), escapes.clone()],
+            };
+            let values = self.place(&runs, may_stay, &mut weights.blocks)?;
+            let scales = match matrix.scales.slice(first * scale_stride..end * scale_stride) {
+                none if none.is_empty() => Span { lead: 0, lease: none, ..values.clone() },
+                scales => self.place(&[scales], may_stay, &mut weights.blocks)?,
+            };
+            let skipped = if escapes.is_empty() { 0 } else { (rows - end) * stride };
+            weights.parts.push(Part { format, rows: first..end, cols, stride, values, scales, skipped });
+        }
+        Ok(weights)
+    }
+
+    pub(super) fn placed(&self, matrix: &Matrix, may_stay: bool) -> Result<Matrix> {
+        Ok(matrix.moved_to(Arc::new(self.lay_out(matrix, may_stay)?), [0; 2]))
+    }
+
+    pub(super) fn staged_copy(&self, matrix: &Matrix) -> Option<Matrix> {
+        lock(&self.staged).iter().find(|(source, _)| source.is(matrix)).map(|(_, copy)| copy.clone())
+    }
+
+    pub(super) fn on_card(&self, matrix: &Matrix) -> Result<Matrix> {
+        if matrix.is_on_card() {
+            return Ok(matrix.clone());
+        }
+        self.staged_copy(matrix).map_or_else(|| self.placed(matrix, self.reads_in_place()), Ok)
+    }
+
+    pub(super) fn stage(&self, weights: &[&Matrix], bytes_before: u64, seconds: f64) -> Result<()> {
+        lock(&self.staged).clear();
+        self.upload_ahead(weights, bytes_before, seconds, |matrix| {
+            let copy = self.placed(matrix, false);
+            Ok(copy.map(|copy| lock(&self.staged).push((matrix.clone(), copy))).is_ok())
+        })?;
+        lock(&self.queue).submit()
+    }
+
+    /// For as long as the result lives. A slab that the weights lie in goes with them.
+    pub(super) fn kept(&self, matrix: &Matrix, may_stay: bool) -> Result<Matrix> {
+        if matrix.is_on_card() {
+            return Ok(matrix.clone());
+        }
+        let mut weights = self.lay_out(matrix, may_stay)?;
+        // A slab is shared, and leaves the set with the first of its tenants. So only what has a buffer to itself is in it.
+        let own = weights.parts.iter().filter(|part| part.values.lease.is_empty() || matrix.format == Format::Packed);
+        weights.resident = own.map(|part| self.memory.native.keep_resident(&part.values.buffer)).collect();
+        if matrix.rows() == 1 {
+            let copy = Matrix::new(
+                Format::F32,
+                1,
+                matrix.cols(),
+                bytemuck::cast_slice(&matrix.widened()).to_vec().into(),
+                Bytes::new(),
+            );
+            weights.vector = Some((copy, self.upload(&matrix.widened(), matrix.cols())?));
+        }
+        Ok(matrix.moved_to(Arc::new(weights), [0; 2]))
+    }
+
+    pub(super) fn settled(&self, mut matrix: Matrix, on_card: bool) -> Result<Matrix> {
+        // One copy to the card is as quick as one into a mapping.
+        let stays = !on_card || self.reads_in_place() && matrix.format == Format::Packed;
+        if stays && matrix.bytes() > SMALL_BYTES && self.memory.imports_freely() {
+            matrix = self.imported(matrix);
+        }
+        if on_card { self.kept(&matrix, stays) } else { Ok(matrix) }
+    }
+
+    fn imported(&self, matrix: Matrix) -> Matrix {
+        let Some(mut own) = matrix.in_own_mapping() else { return matrix };
+        let values = own.values.clone();
+        // SAFETY: the values start their own mapping, and keep it.
+        if let Some(import) = unsafe { self.memory.import(values.as_ptr(), values.len(), Box::new(values.clone())) } {
+            own.values = Bytes::from_owner(Imported { values, _import: import });
+        }
+        own
+    }
+
+    pub(super) fn widen(&self, table: &Matrix, ids: &[u32], is_scaled: bool) -> Result<Buffer> {
+        assert!(ids.iter().all(|&id| (id as usize) < table.rows()));
+        let (out, list) = (self.blank(ids.len(), table.cols())?, self.list(ids)?);
+        for part in parts(table) {
+            let bindings = [&part.values, &part.scales, &span(&out), &list.span()];
+            let arguments = [&part.arguments(0..part.rows.len())[..], &[len(&out), part.rows.start, is_scaled.into()]];
+            lock(&self.queue).for_each(Kernel::Widen, len(&out), &bindings, &arguments.concat(), 0)?;
+        }
+        Ok(out)
+    }
+
+    /// A vector or another small tensor, as F32.
+    pub(super) fn small(&self, matrix: &Matrix) -> Result<Buffer> {
+        match weights(matrix) {
+            Some(Weights { vector: Some((_, widened)), .. }) => Ok(widened.clone()),
+            Some(_) => self.widen(matrix, &Vec::from_iter(0..matrix.rows() as u32), false),
+            None => self.upload(&matrix.widened(), matrix.cols()),
+        }
+    }
+
+    pub(super) fn vector_on_host<'a>(&self, vector: &'a Matrix) -> &'a Matrix {
+        weights(vector).map_or(vector, |weights| &weights.vector.as_ref().expect("a settled vector").0)
+    }
+}
