@@ -1,23 +1,25 @@
-//! `deltafin doctor`. It reads, and never writes or goes online.
+//! `deltafin doctor`. It changes no model, and never goes online.
 
 use std::fmt::Display;
 
-use deltafin_engine::{Card, Extras, Options, PortableCard, Source, Survey, budget, install_folder};
+use deltafin_engine::{Card, Engine, Extras, Options, PortableCard, Source, Spine, Survey, budget, install_folder};
 use deltafin_kernels::{Activation, Cpu, Device, Format, Isa, Matrix, Mlp};
-use deltafin_storage::{K3_REPO, Size, Store, free_space};
+use deltafin_storage::{Catalog, K3_REPO, Size, Store, free_space};
 use deltafin_text::Codec;
 
-use crate::Result;
 use crate::console::line;
+use crate::known_answer::Verdict;
 use crate::machine::{self, Gpu, gigabytes};
 use crate::meter::with_meter;
 use crate::model::ModelArgs;
+use crate::{Result, known_answer};
 
 const FAULTS_SHOWN: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Also read every copy of every weight, and hold it to its recorded hash or checksum
+    /// Also read every copy of every weight, and hold it to its recorded hash or checksum. The real Kimi K3 is
+    /// first given a prompt whose answer is known
     #[arg(long)]
     deep: bool,
     /// Only describe the machine and check each of its GPUs, for a fault report. It shows no name, path or prompt
@@ -69,7 +71,7 @@ pub fn doctor(args: &Args) -> Result<()> {
             "model",
             "only k3-mini, a tiny stand-in, not Kimi K3; `deltafin plan` and `deltafin setup` are the next steps",
         )?,
-        (Ok(Some(source)), _) => model(&mut report, source, &options, (memory, card), args.deep)?,
+        (Ok(Some(source)), _) => model(&mut report, source, args, (memory, card))?,
         (Err(error), _) => report.check::<()>("model", Err(error.into())).map(drop)?,
     }
     match report.problems.as_slice() {
@@ -152,21 +154,19 @@ fn kernels(options: &Options) -> Result<((), String)> {
     Ok(((), format!("the same bits from {}", Vec::from_iter(Isa::available().map(Isa::name)).join(", "))))
 }
 
-fn model(
-    report: &mut Report,
-    source: Source,
-    options: &Options,
-    (memory, card): (Option<u64>, Option<Gpu>),
-    deep: bool,
-) -> Result<()> {
+fn model(report: &mut Report, source: Source, args: &Args, (memory, card): (Option<u64>, Option<Gpu>)) -> Result<()> {
+    let (options, deep) = (&args.model.options(), args.deep);
     let (meta, found) = (source.meta(), format!("{} in {}", source.name.escape_debug(), source.folder.display()));
     let survey =
         report.check("model", Survey::open(source, options).map(|survey| (survey, found)).map_err(Into::into))?;
-    report.check(
-        "tokenizer",
-        Codec::open(meta).map(|codec| ((), format!("{} ids", codec.tokenizer().vocab_size()))).map_err(Into::into),
-    )?;
+    let described = |codec: Codec| (codec.clone(), format!("{} ids", codec.tokenizer().vocab_size()));
+    let codec = report.check("tokenizer", Codec::open(meta).map(described).map_err(Into::into))?;
     let Some(mut survey) = survey else { return Ok(()) };
+    match codec.filter(|_| survey.blueprint.tower().is_some()).map(|codec| survey.lacks_sight(&codec)) {
+        Some(Some(reason)) => report.note("images", reason)?,
+        Some(None) => report.check("images", Ok(((), "the vision tower is there".into()))).map(drop)?,
+        None => {}
+    }
     if let Some(card) = card {
         card.add_to(&mut survey.demands);
     }
@@ -194,6 +194,31 @@ fn model(
             format_args!("{missing} of {all} are on no drive; `deltafin warm-expert-cache` fetches ahead of need"),
         )?;
     }
+    if deep && survey.is_real_k3() {
+        match catalog.missing_experts().0 {
+            0 => confirm(report, args)?,
+            _ => report.note("answer", "the known prompt is not run, as it would fetch experts")?,
+        }
+    }
+    files(report, catalog, deep)
+}
+
+/// The answer is another engine's, whose norms differ slightly. So only the first token must agree.
+fn confirm(report: &mut Report, args: &Args) -> Result<()> {
+    let options = Options { spine: Spine::Bf16, state_disk: Some(0), records_no_use: true, ..args.model.options() };
+    let engine = Engine::open_with(&options, &args.model.extras(Extras::default()));
+    let found = match engine.map_err(Into::into).and_then(|mut engine| known_answer::K3.check(&mut engine)) {
+        Ok(Verdict { differs_at: None, text }) => Ok(((), text)),
+        Ok(Verdict { differs_at: Some(1), text }) => Err(format!("{text}; please report this").into()),
+        Ok(Verdict { text, .. }) => {
+            return report.note("answer", format_args!("{text}. That is another engine's text, so it may be no fault"));
+        }
+        Err(error) => Err(error),
+    };
+    report.check("answer", found).map(drop)
+}
+
+fn files(report: &mut Report, catalog: &Catalog, deep: bool) -> Result<()> {
     let (bytes, unrecorded) = catalog.bytes_to_check();
     let faults = with_meter("checking", bytes, |progress| catalog.check(deep, progress))?;
     for fault in faults.iter().take(FAULTS_SHOWN) {

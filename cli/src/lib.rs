@@ -6,6 +6,7 @@ mod console;
 mod doctor;
 mod examples;
 mod input;
+mod known_answer;
 mod machine;
 mod meter;
 mod model;

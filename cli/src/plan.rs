@@ -4,7 +4,7 @@ use deltafin_engine::{
     Card, CardSpeeds, Demands, DeviceChoice, Forecast, Options, Plan, Source, Speeds, Spine, Survey, budget,
     install_folder,
 };
-use deltafin_storage::{Config, K3_REPO, Placement, Repo, Size, Usage, probe_folder};
+use deltafin_storage::{Config, K3_REPO, K31_REPO, Placement, Repo, Size, Usage, probe_folder};
 use serde_json::{Value, json};
 
 use crate::Result;
@@ -77,6 +77,7 @@ fn find(options: &Options) -> Result<(String, Option<Survey>, Config)> {
         (Ok(None), None) | (Err(_), Some(K3_REPO)) => {
             return Ok((K3_REPO.into(), None, deltafin_verifier::k3_config()?));
         }
+        (Err(_), Some(K31_REPO)) => return Ok((K31_REPO.into(), None, deltafin_verifier::k31_config()?)),
         (Err(_), Some(name)) if Repo::is_id(name) => return Ok((name.into(), None, Repo::new(name, None)?.config()?)),
         _ => Source::find(options)?,
     };

@@ -14,17 +14,19 @@ use crate::console::{line, note};
 use crate::meter::with_meter;
 
 #[derive(clap::Args)]
-#[command(group = ArgGroup::new("mode").args(["full", "stream", "check"]).required(true).multiple(true))]
+#[command(group = ArgGroup::new("mode").args(["full", "stream", "check", "model"]).required(true).multiple(true))]
 pub struct Args {
-    /// Fetch all the weights, and for Kimi K3, DSpark too. Run it again to resume, or to mend an install
+    /// Fetch all the weights, and for Kimi K3, DSpark too. Run it again to resume, to add the vision tower to an
+    /// install without one, or else to mend an install
     #[arg(long, conflicts_with = "stream")]
     full: bool,
     /// Fetch only the trunk, and DSpark; each expert is fetched when it is first needed, and kept
     #[arg(long)]
     stream: bool,
-    /// The model's hub id
-    #[arg(long, value_name = "REPO", default_value = K3_REPO)]
-    model: String,
+    /// The model's hub id. Alone, it fetches all the weights, unless the model was installed with --stream
+    /// [default: moonshotai/Kimi-K3]
+    #[arg(long, value_name = "REPO")]
+    model: Option<String>,
     /// Also fetch what `setup-qwen` does
     #[arg(long)]
     include_qwen: bool,
@@ -65,10 +67,12 @@ fn whole(repo: &str) -> Wanted<'_> {
 }
 
 pub fn setup(args: &Args) -> Result<()> {
-    let mut wanted = vec![Wanted { repo: &args.model, streams: args.stream, drives: &args.drive }];
+    let model = args.model.as_deref().unwrap_or(K3_REPO);
+    let streams = args.stream || !args.full && Store::is_streaming_install(&args.common.folder(model)?);
+    let mut wanted = vec![Wanted { repo: model, streams, drives: &args.drive }];
     let has_dspark = !args.common.check || args.common.folder(DSPARK_REPO)?.exists();
-    wanted.extend((has_dspark && args.model == K3_REPO).then(|| whole(DSPARK_REPO)));
-    wanted.extend(QWEN_REPOS.into_iter().filter(|&repo| args.include_qwen && repo != args.model).map(whole));
+    wanted.extend((has_dspark && model == K3_REPO).then(|| whole(DSPARK_REPO)));
+    wanted.extend(QWEN_REPOS.into_iter().filter(|&repo| args.include_qwen && repo != model).map(whole));
     args.common.provide(wanted)
 }
 
@@ -78,6 +82,16 @@ pub fn setup_qwen(args: &Common) -> Result<()> {
 
 fn is_dspark(config: &Config) -> bool {
     config.text("model_type").is_ok_and(|kind| kind == "k3_dspark")
+}
+
+/// The bytes that a streaming install has from the start.
+fn all_but_experts(config: &Config) -> Result<u64> {
+    if is_dspark(config) {
+        return Ok(0);
+    }
+    let model = Blueprint::imagine(config, false)?;
+    let tower = model.tower().and_then(|tower| tower.ok()).map_or(0, |tower| tower.weights);
+    Ok(model.weights.footprint.trunk() + model.weights.footprint.table + tower)
 }
 
 fn weights(store: &Store) -> Result<Weights> {
@@ -141,22 +155,19 @@ impl Common {
         }
         let (mut setups, mut needs) = (Vec::new(), Vec::new());
         for Wanted { repo, streams, drives } in wanted {
+            if setups.first().is_some_and(Setup::is_top_up) && Store::is_ready(&self.folder(repo)?) {
+                continue;
+            }
             // A model that can't be run is refused before its weights are asked for.
             let mut trunk = 0;
-            let accept = |config: &Config| -> Result<()> {
-                let footprint = (!is_dspark(config))
-                    .then(|| Blueprint::imagine(config, false))
-                    .transpose()?
-                    .map(|model| model.weights.footprint);
-                trunk = footprint.map_or(0, |footprint| footprint.trunk() + footprint.table);
-                Ok(())
-            };
+            let accept = |config: &Config| all_but_experts(config).map(|bytes| trunk = bytes);
             let mut setup = Setup::survey(repo, &self.folder(repo)?, drives, *streams, accept)?;
-            line(format_args!(
-                "{repo} at {}{}",
-                setup.repo.revision,
-                if setup.streams() { ", the trunk only" } else { "" }
-            ))?;
+            let part = match (setup.is_top_up(), setup.streams()) {
+                (true, _) => ", the vision tower only",
+                (false, true) => ", the trunk only",
+                (false, false) => "",
+            };
+            line(format_args!("{repo} at {}{part}", setup.repo.revision))?;
             for (folder, need, free) in setup.share_out(trunk)? {
                 line(format_args!(
                     "  {} to fetch into {}, where {} is free",

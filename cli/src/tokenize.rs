@@ -42,7 +42,7 @@ fn encode(codec: &Codec, request: &str, effort: Effort) -> Result<Vec<u32>> {
         (None, Some(_)) => {
             let mut chat = Chat::from_json(request)?;
             chat.set_default_effort(effort);
-            Ok(codec.render(&chat)?.ids)
+            Ok(codec.render_with_outline(&chat, usize::MAX)?.0.ids)
         }
         _ => Err(EXPECTED.into()),
     }

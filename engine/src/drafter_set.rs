@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use deltafin_drafters::{DSparkBlueprint, DraftError, Drafter, Lookup, Needs, Prediction, TextBlueprint};
 use deltafin_text::Codec;
-use deltafin_verifier::{Model, Shape};
+use deltafin_verifier::Model;
 
 use crate::drafting::Slot;
 use crate::stats::PREDICTION;
-use crate::{DrafterChoice, EngineError, Options, Result, Source};
+use crate::{Demands, DrafterChoice, EngineError, Options, Result, Source};
 
 enum Blueprint {
     DSpark(Box<DSparkBlueprint>),
@@ -30,9 +30,14 @@ pub struct DrafterSet {
 
 impl DrafterSet {
     /// `fits` says whether there is room for drafters with these needs in all.
-    pub fn find(options: &Options, source: &Source, shape: &Shape, fits: impl Fn(Needs) -> Result<()>) -> Result<Self> {
+    pub fn find(
+        options: &Options,
+        source: &Source,
+        demands: &Demands,
+        fits: impl Fn(Needs) -> Result<()>,
+    ) -> Result<Self> {
         let mut drafter_set = Self { choice: options.drafter, candidates: Vec::new() };
-        let installed = source.drafters(options, shape)?;
+        let installed = source.drafters(options, demands)?;
         let dspark = options.dspark.clone().or(installed.dspark);
         let text = if options.draft_models.is_empty() { installed.text } else { options.draft_models.clone() };
         let (dspark, text): (Option<PathBuf>, Vec<PathBuf>) = match options.drafter {
@@ -44,8 +49,8 @@ impl DrafterSet {
             DrafterChoice::Text => return Err(none_installed("text", "--draft-model")),
         };
         if let Some(folder) = dspark {
-            let opened =
-                DSparkBlueprint::open(&folder, shape).map(|open| (open.needs(), Blueprint::DSpark(open.into())));
+            let opened = DSparkBlueprint::open(&folder, &demands.shape)
+                .map(|open| (open.needs(), Blueprint::DSpark(open.into())));
             drafter_set.consider("dspark".into(), opened, &fits)?;
         }
         let mut text: Vec<_> = text.iter().map(|folder| (text_name(folder), TextBlueprint::open(folder))).collect();

@@ -86,12 +86,13 @@ impl Engine {
         let codec = Codec::open(survey.source.meta())?;
         check_vocabulary(&survey.source, &codec, survey.demands.shape.vocab)?;
         let (plan, pools, drafter_set) = survey.plan_with_drafters(budget(options.memory)?, options, may_pack)?;
+        let codec = survey.limit_images(codec, &pools);
         let trace = options.router_trace.as_deref().map(Trace::create).transpose()?;
 
         let Survey { source, blueprint, demands, .. } = survey;
         let spine = options.spine;
         let shape = demands.shape.clone();
-        let name = source.served_name(&shape);
+        let name = source.served_name(&demands);
         let Opened { device, kind, subnormals, name: gpu, description: processors, further_cache } =
             gpus.open(&demands, &plan, options, extras)?;
         tracing::info!("{} on {processors}; {plan}", name.escape_debug());

@@ -125,13 +125,18 @@ impl Pass {
         let total = |bytes: fn(LayerShape) -> u64| shape.layers.iter().copied().map(bytes).sum::<u64>() as f64;
         let trunk = (plan.trunk.on_card + plan.trunk.resident + plan.trunk.streamed) as f64;
         let expert_bytes = layers * distinct * footprint.expert_bytes as f64;
+        let (attended, index_bytes, index_operations) = demands.sparsity.map_or((context, 0.0, 0.0), |sparsity| {
+            (context.min(sparsity.positions as f64), sparsity.index_bytes as f64, sparsity.index_operations as f64)
+        });
         Self {
             rows,
             trunk: Work { bytes: trunk, operations: 2.0 * rows * footprint.trunk_weights as f64 },
             beside: shape.weights_beside_reads as f64 / footprint.trunk_weights as f64,
             attention: Work {
-                bytes: STATE_SWEEPS * total(LayerShape::fixed_bytes) + context * total(LayerShape::bytes_per_token),
-                operations: rows * context * demands.attention_operations as f64,
+                bytes: STATE_SWEEPS * total(LayerShape::fixed_bytes)
+                    + attended * total(LayerShape::bytes_per_token)
+                    + context * index_bytes,
+                operations: rows * (attended * demands.attention_operations as f64 + context * index_operations),
             },
             experts: Work {
                 bytes: expert_bytes,

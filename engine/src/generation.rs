@@ -5,6 +5,7 @@ use std::ops::Range;
 use deltafin_kv::{Keep, Mark, Segment, Sequence};
 
 use crate::drafting::{Drafters, Room};
+use crate::images::Viewing;
 use crate::landmarks::Landmarks;
 use crate::output::{Output, Unfinished};
 use crate::plan::{Pools, Usage};
@@ -72,6 +73,7 @@ pub struct Generation<'a> {
     pub stage: Stage,
     pub sequence: Option<Sequence>,
     pub pass: Option<OpenPass>,
+    pub viewing: Viewing,
     pub cost: PassCost,
     pub landmarks: Landmarks,
     /// Whether its prompt is among the recent ones.
@@ -109,6 +111,7 @@ impl<'a> Generation<'a> {
             stage: Stage::Waiting,
             sequence: None,
             pass: None,
+            viewing: Viewing::default(),
             cost: PassCost::new(true, 0),
             is_deserted: false,
             awaits: None,
@@ -150,14 +153,17 @@ impl<'a> Generation<'a> {
 
     pub fn usage(&self, pools: &Pools) -> Usage {
         let tokens = self.output.history().len();
-        match (&self.pass, &self.sequence) {
+        let segment = self.pass.as_ref().map(|pass| &pass.segment);
+        let images = self.viewing.usage(&self.output.request.images, segment, pools);
+        let text = match (&self.pass, &self.sequence) {
             (Some(pass), _) => pass.usage(tokens, pools),
             (None, Some(sequence)) => {
                 let state = if sequence.tokens().is_empty() { 0 } else { pools.sizes.recurrent };
                 Usage::bytes(state + tokens as u64 * pools.sizes.per_token)
             }
             (None, None) => Usage::default(),
-        }
+        };
+        text + images
     }
 
     /// Its pass, if that is a prompt's and is to go on.
@@ -204,6 +210,7 @@ impl<'a> Generation<'a> {
 
     pub fn begin_chunk(&mut self, pass: OpenPass, layers: usize) {
         self.cost = PassCost::new(true, pass.segment.tokens().len());
+        self.viewing.begin(&self.output.request.images, &pass.segment);
         self.pass = Some(pass);
         self.report_progress(layers);
     }
@@ -327,6 +334,7 @@ impl<'a> Generation<'a> {
             }
         }
         engine.drafting.release(&mut self.drafters);
+        self.viewing = Viewing::default();
         self.stage = Stage::Waiting;
         sequence.zip(pass).filter(|_| goes_on)
     }

@@ -10,6 +10,7 @@ mod events;
 mod forecast;
 mod generation;
 mod gpus;
+mod images;
 mod landmarks;
 mod loans;
 mod memo;

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use deltafin_kernels::Sampling;
 use deltafin_storage::DriveGauge;
-use deltafin_text::{Codec, Grammar, Guide, Prompt};
+use deltafin_text::{ChatError, Codec, Grammar, Guide, Image, Prompt};
 
+use crate::images::Images;
 use crate::landmarks::raw_landmarks;
 use crate::{Plan, Spine};
 
@@ -69,6 +70,7 @@ pub(crate) struct Task {
     pub drops_calls: bool,
     pub least_indent: usize,
     pub line_patience: Option<Duration>,
+    pub images: Images,
 }
 
 impl Deref for Task {
@@ -85,6 +87,13 @@ pub struct Admitted(pub(crate) Task);
 impl Admitted {
     pub fn request(&self) -> &Request {
         &self.0
+    }
+
+    /// With the images that its prompt was [rendered](Codec::render_with_outline) with. Each is decoded, so that a damaged
+    /// one is refused here. The prompt's ids then have a hash of each image in its place.
+    pub fn with_images(mut self, images: &[Image]) -> Result<Self, ChatError> {
+        self.0.images = Images::hash_into(&mut self.0.request.prompt.ids, images)?;
+        Ok(self)
     }
 
     /// Its tokens are drawn, and not the best.
@@ -181,6 +190,7 @@ impl Served {
             drops_calls: false,
             least_indent: 0,
             line_patience: None,
+            images: Images::default(),
         };
         Ok(Admitted(task))
     }

@@ -2,12 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use deltafin_storage::{DSPARK_REPO, K3_REPO, QWEN_REPOS, Repo, Store};
+use deltafin_storage::{DSPARK_REPO, K3_REPO, K31_REPO, QWEN_REPOS, Repo, Store};
 use deltafin_verifier::Shape;
 
-use crate::{EngineError, Options, Result};
+use crate::{Demands, EngineError, Options, Result};
 
 const K3_NAME: &str = "deltafin-kimi-k3";
+const K31_NAME: &str = "deltafin-kimi-k3.1-pro";
 
 /// Where a model's files are, and what it is called.
 #[derive(Clone, Debug)]
@@ -26,6 +27,7 @@ pub(crate) struct Installed {
     pub text: Vec<PathBuf>,
 }
 
+/// Or K3.1, which has the same sizes.
 pub(crate) fn is_real_k3(shape: &Shape) -> bool {
     (shape.layers.len(), shape.vocab) == (93, 163_840)
 }
@@ -53,6 +55,9 @@ impl Source {
             }
             (None | Some(K3_REPO), None) if let Some(here) = earlier_install(options) => {
                 in_folder(here.clone(), &folder_name(&here))
+            }
+            (None, _) if Store::is_ready(&install_folder(options, K31_REPO)?) => {
+                in_folder(install_folder(options, K31_REPO)?, K31_REPO)
             }
             (None | Some(deltafin_mini::NAME), _) => Ok(None),
             (Some(model), _) if Path::new(model).is_dir() => in_folder(model.into(), &folder_name(Path::new(model))),
@@ -84,14 +89,15 @@ impl Source {
         Ok(store)
     }
 
-    /// K3 without DSpark deserves a warning. Qwen is optional.
-    pub(crate) fn drafters(&self, options: &Options, shape: &Shape) -> Result<Installed> {
+    /// K3 without DSpark deserves a warning. Qwen is optional. DSpark would load for K3.1, but learned from K3's states.
+    pub(crate) fn drafters(&self, options: &Options, demands: &Demands) -> Result<Installed> {
         if let Some(mini) = &self.built_in {
             return Ok(Installed { dspark: Some(mini.dspark.clone()), text: vec![mini.qwen.clone()] });
         }
-        let earlier = earlier_drafter(&self.folder, DSPARK_REPO);
+        let is_k31 = demands.sparsity.is_some();
+        let earlier = earlier_drafter(&self.folder, DSPARK_REPO).filter(|_| !is_k31);
         let earlier_text = QWEN_REPOS.map(|repo| earlier_drafter(&self.folder, repo));
-        if !is_real_k3(shape) && self.name != K3_REPO {
+        if !is_real_k3(&demands.shape) && self.name != K3_REPO && self.name != K31_REPO {
             return Ok(Installed { dspark: earlier, text: earlier_text.into_iter().flatten().collect() });
         }
         let text = QWEN_REPOS
@@ -99,8 +105,9 @@ impl Source {
             .zip(earlier_text)
             .map(|(repo, earlier)| earlier.map_or_else(|| install_folder(options, repo), Ok));
         let text = text.collect::<Result<Vec<_>>>()?;
-        let dspark = Some(install_folder(options, DSPARK_REPO)?).filter(|folder| folder.exists());
-        if earlier.is_none()
+        let dspark = Some(install_folder(options, DSPARK_REPO)?).filter(|folder| folder.exists() && !is_k31);
+        if !is_k31
+            && earlier.is_none()
             && dspark.is_none()
             && options.dspark.is_none()
             && options.drafter == crate::DrafterChoice::Auto
@@ -112,11 +119,12 @@ impl Source {
         Ok(Installed { dspark: earlier.or(dspark), text: text.into_iter().filter(|folder| folder.exists()).collect() })
     }
 
-    /// Only a model with K3's own dimensions is served under K3's name, whatever its folder is called.
-    pub(crate) fn served_name(&self, shape: &Shape) -> String {
-        match is_real_k3(shape) {
+    /// Only a model with K3's own dimensions is served under K3's name or K3.1's, whatever its folder is called.
+    pub(crate) fn served_name(&self, demands: &Demands) -> String {
+        match is_real_k3(&demands.shape) {
+            true if demands.sparsity.is_some() => K31_NAME.into(),
             true => K3_NAME.into(),
-            false if self.name == K3_NAME => format!("not-{K3_NAME}"),
+            false if [K3_NAME, K31_NAME].contains(&&*self.name) => format!("not-{}", self.name),
             false => self.name.clone(),
         }
     }

@@ -4,7 +4,7 @@ use deltafin_drafters::Needs;
 use deltafin_kernels::Cpu;
 use deltafin_kernels::portable::Api;
 use deltafin_storage::{Config, Footprint, Store};
-use deltafin_verifier::{Blueprint, RowBytes, Shape};
+use deltafin_verifier::{Blueprint, RowBytes, Shape, Sparsity, TowerShape};
 
 use crate::drafter_set::DrafterSet;
 use crate::plan::Pools;
@@ -21,6 +21,8 @@ pub struct Demands {
     pub(crate) row_bytes: RowBytes,
     /// Between one row and one token of its context.
     pub(crate) attention_operations: u64,
+    pub(crate) sparsity: Option<Sparsity>,
+    pub(crate) tower: Option<TowerShape>,
     pub(crate) drafters: Needs,
     pub(crate) threads: usize,
     /// The memory of the GPU that it is to run on.
@@ -87,6 +89,8 @@ impl Demands {
             footprint: blueprint.weights.footprint.clone(),
             row_bytes: blueprint.row_bytes(),
             attention_operations: blueprint.attention_operations(),
+            sparsity: blueprint.sparsity(),
+            tower: blueprint.tower().and_then(|tower| tower.ok()),
             drafters: Needs::default(),
             threads: deltafin_kernels::threads(options.threads),
             card: None,
@@ -112,6 +116,13 @@ impl Survey {
         Ok(Self { demands: Demands::of(&blueprint, options), source, store, blueprint })
     }
 
+    /// Whether it has all the dimensions of the released Kimi K3.
+    pub fn is_real_k3(&self) -> bool {
+        let is_alike = |k3: Blueprint| k3.weights.footprint.trunk_weights == self.demands.footprint.trunk_weights;
+        let k3 = || Blueprint::imagine(&deltafin_verifier::k3_config().ok()?, false).ok();
+        crate::source::is_real_k3(&self.demands.shape) && k3().is_some_and(is_alike)
+    }
+
     /// With the drafters that there is room for, which become part of the demands.
     pub fn plan(&mut self, budget: u64, options: &Options) -> Result<Plan> {
         self.plan_with_drafters(budget, options, true).map(|(plan, ..)| plan)
@@ -126,8 +137,7 @@ impl Survey {
         self.demands.drop_unfit_card(budget, options)?;
         let plan_with = |drafters| Plan::new(&Demands { drafters, ..self.demands.clone() }, budget, options);
         plan_with(Needs::default())?;
-        let drafter_set =
-            DrafterSet::find(options, &self.source, &self.demands.shape, |needs| plan_with(needs).map(drop))?;
+        let drafter_set = DrafterSet::find(options, &self.source, &self.demands, |needs| plan_with(needs).map(drop))?;
         self.demands.drafters = drafter_set.needs();
         let plain = Plan::new(&self.demands, budget, options)?;
         let is_short = plain.trunk.streamed > 0

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use deltafin_kernels::cuda::{Cuda, Gpu};
 use deltafin_kernels::portable::{Adapter, Api, Portable};
-use deltafin_kernels::{Activation, Attention, Cpu, Device, ExpertRows, Format, Matrix, Mlp, PAGE_ROWS};
+use deltafin_kernels::{Activation, Attention, Buffer, Cpu, Device, ExpertRows, Format, Index, Matrix, Mlp, PAGE_ROWS};
 
 /// K3's commonest projection.
 const ROWS: usize = 12_288;
@@ -66,6 +66,25 @@ fn seconds_of(card: &Card, calls: usize, work: impl Fn(usize)) -> f64 {
     let mut times = Vec::from_iter((0..9).map(time));
     times.sort_by(f64::total_cmp);
     times[4]
+}
+
+/// K3.1's attention for one token against K3's, over all of `dense_pages`. Returns whether the target is met.
+fn sparse_attention(card: &Card, dense_pages: &[Arc<Buffer>]) -> bool {
+    const TARGET: f64 = 0.2;
+    let (device, len) = (&card.device, dense_pages.len() * PAGE_ROWS);
+    let noise = |rows: usize, width: usize| {
+        device.upload(&Vec::from_iter((0..rows * width).map(|_| fastrand::f32() - 0.5)), width).expect("room")
+    };
+    let sparse_pages = Vec::from_iter(dense_pages.iter().map(|_| Arc::new(noise(PAGE_ROWS, 576 + 128))));
+    let [queries, index_queries, weights] = [96 * 576, 32 * 128, 32].map(|width| noise(1, width));
+    let index = Index::new(&index_queries, &weights, 576..704, 2048);
+    let over = |pages| Attention { pages, len, key: 0..576, value: 0..512, scale: 0.07, causal: true };
+    let dense = seconds(card, |_| drop(device.attend(&queries, &over(dense_pages)).expect("attention")));
+    let sparse =
+        seconds(card, |_| drop(device.attend_sparse(&queries, &over(&sparse_pages), &index).expect("attention")));
+    let (share, verdict) = (sparse / dense, if sparse > TARGET * dense { "MISSED" } else { "met" });
+    println!("sparse attention, 1 x {len}: {:.1} µs, {share:.3} of dense; target {TARGET}, {verdict}", 1e6 * sparse);
+    share <= TARGET
 }
 
 fn main() -> ExitCode {
@@ -142,5 +161,6 @@ fn main() -> ExitCode {
         let operations = 2 * rows * 96 * (len - rows / 2) * (576 + 512);
         report(&format!("attention, {rows} x {len}"), time, 4 * 576 * len as u64, operations, 0.0);
     }
+    met &= sparse_attention(&card, &pages);
     if met { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -2,7 +2,7 @@
 //!
 //! `cargo bench -p deltafin-kernels` prints a table and fails if a target is missed. Weights are 3072 × 3584 matrices
 //! cycled through 600 MB, and packing the activations is part of the time. Arguments may name an instruction set, a number
-//! of threads, and the parts to run: `Mxfp4`, `Bf16`, `Packed`, `Int8` and `attention`.
+//! of threads, and the parts to run: `Mxfp4`, `Bf16`, `Packed`, `Int8`, `attention` and `sparse`.
 
 use std::hint::black_box;
 use std::process::ExitCode;
@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use deltafin_kernels::{Attention, Bytes, Cpu, Device, Format, Isa, Matrix, PAGE_ROWS, ceilings};
+use deltafin_kernels::{Attention, Bytes, Cpu, Device, Format, Index, Isa, Matrix, PAGE_ROWS, ceilings};
 
 const ROWS: usize = 3072;
 const COLS: usize = 3584;
@@ -170,11 +170,41 @@ fn long_attention(cpu: &Cpu, rows: usize) -> bool {
     speed >= TARGET * ceiling
 }
 
+/// K3.1's attention for one token against K3's. Returns whether the target is met.
+fn sparse_attention(cpu: &Cpu) -> bool {
+    const CONTEXT: usize = 65_536;
+    const TARGET: f64 = 0.2;
+    let mut random = fastrand::Rng::with_seed(0);
+    let mut noise = |rows: usize, width: usize| {
+        cpu.upload(&Vec::from_iter((0..rows * width).map(|_| random.f32() - 0.5)), width).expect("room")
+    };
+    let caches = [576, 576 + 128].map(|width| {
+        [(); 4].map(|()| Vec::from_iter((0..CONTEXT / PAGE_ROWS).map(|_| Arc::new(noise(PAGE_ROWS, width)))))
+    });
+    let [queries, index_queries, weights] = [96 * 576, 32 * 128, 32].map(|width| noise(1, width));
+    let index = Index::new(&index_queries, &weights, 576..704, 2048);
+    let over = |pages| Attention { pages, len: CONTEXT, key: 0..576, value: 0..512, scale: 0.07, causal: true };
+    let mut layers = caches[0].iter().zip(&caches[1]).cycle();
+    let [dense, sparse] = medians(|| {
+        let (dense_cache, sparse_cache) = layers.next().expect("a cycle");
+        let start = Instant::now();
+        black_box(cpu.attend(&queries, &over(dense_cache)).expect("means"));
+        let dense = start.elapsed();
+        black_box(cpu.attend_sparse(&queries, &over(sparse_cache), &index).expect("means"));
+        [dense, start.elapsed() - dense].map(|time| 1e3 * time.as_secs_f64())
+    });
+    let (share, verdict) = (sparse / dense, if sparse > TARGET * dense { "MISSED" } else { "met" });
+    println!(
+        "sparse attention over {CONTEXT} tokens: {sparse:.1} ms, {share:.3} of {dense:.1}; target {TARGET}, {verdict}"
+    );
+    share <= TARGET
+}
+
 fn main() -> ExitCode {
     let words: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let (isa, threads) =
         (words.iter().find_map(|word| word.parse().ok()), words.iter().find_map(|word| word.parse().ok()));
-    let parts = ["Mxfp4", "Bf16", "Packed", "Int8", "attention"];
+    let parts = ["Mxfp4", "Bf16", "Packed", "Int8", "attention", "sparse"];
     let is_wanted =
         |part: &str| words.iter().any(|word| word == part) || !words.iter().any(|word| parts.contains(&&**word));
     let cpu = Cpu::new(isa, threads).expect("a processor");
@@ -211,5 +241,6 @@ fn main() -> ExitCode {
     for rows in [1, 8].into_iter().filter(|_| is_wanted("attention")) {
         missed |= !long_attention(&cpu, rows);
     }
+    missed |= is_wanted("sparse") && !sparse_attention(&cpu);
     if missed { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }

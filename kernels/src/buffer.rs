@@ -60,6 +60,12 @@ impl Buffer {
         Self { rows, width, values: Vec::new(), on_card: Some(memory) }
     }
 
+    /// The same values, cut into another number of rows.
+    pub(crate) fn with_rows(self, rows: usize) -> Self {
+        assert!((self.rows * self.width).is_multiple_of(rows));
+        Self { rows, width: self.rows * self.width / rows, ..self }
+    }
+
     pub(crate) fn values(&self) -> &[f32] {
         &self.values
     }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use memmap2::MmapRaw;
 
 use crate::{
-    Activation, Attention, Buffer, ExpertRows, Kda, KdaInputs, KdaState, LatentHeads, Matrix, Mlp, Pairing, Router,
-    Routes,
+    Activation, Attention, Buffer, ExpertRows, Gelu, Index, Kda, KdaInputs, KdaState, LatentHeads, Matrix, Mlp,
+    Pairing, Router, Routes,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -110,6 +110,12 @@ pub trait Device: Send + Sync {
     /// `x *= σ(gate)`
     fn gate(&self, x: &mut Buffer, gate: &Buffer) -> Result<()>;
 
+    fn gelu(&self, x: &mut Buffer, kind: Gelu) -> Result<()> {
+        let mut values = self.download(x)?;
+        crate::math::gelu(&mut values, kind);
+        self.upload(&values, x.width()).map(|values| *x = values)
+    }
+
     /// Attention over depth: the sources' mean, weighted by the softmax of `projection · rms_norm(source)`.
     fn mix(&self, sources: &[&Buffer], norm: &Matrix, projection: &Matrix, epsilon: f32) -> Result<Buffer>;
 
@@ -149,6 +155,12 @@ pub trait Device: Send + Sync {
     fn expand_values(&self, expansion: &Matrix, heads: LatentHeads, latents: &Buffer) -> Result<Buffer>;
 
     fn attend(&self, queries: &Buffer, attention: &Attention) -> Result<Buffer>;
+
+    /// Causal attention of one group of heads, with each row over the positions that it selects. A row that sees no more
+    /// than it may select has the bits of [`attend`](Self::attend), and one with a NaN among its scores gives NaN.
+    fn attend_sparse(&self, _queries: &Buffer, _attention: &Attention, _index: &Index) -> Result<Buffer> {
+        Err(DeviceError("this device has no sparse attention".into()))
+    }
 
     /// Runs KDA's recurrence over the rows, leaving `state` as it is. Returns the heads' outputs, and a record of each
     /// row's update for [`kda_replay`](Self::kda_replay).

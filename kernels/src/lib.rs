@@ -9,6 +9,7 @@
 //! | down columns | one FMA chain per output, in rising index |
 //! | softmax | blocks of 256 from position 0, each with its own maximum and sums, merged in rising order |
 //! | a row's experts | rising expert id |
+//! | an index's heads | one FMA chain, in rising head |
 //!
 //! [`Subnormals`] are kept by default, only explicit FMAs fuse, and ties go to the lowest id.
 
@@ -33,6 +34,7 @@ pub mod portable;
 mod rotation;
 mod sampling;
 mod softmax;
+mod sparse;
 #[allow(unsafe_code)]
 mod subnormals;
 
@@ -44,7 +46,8 @@ pub use device::{Device, DeviceError, Pin};
 pub use logits::{best_token, log_sum_exp};
 pub use matrix::{Format, MXFP4_GROUP, Matrix};
 pub use operands::{
-    Activation, Attention, ExpertRows, Kda, KdaInputs, KdaState, LatentHeads, Mlp, PAGE_ROWS, Router, Routes,
+    Activation, Attention, ExpertRows, Gelu, Index, Kda, KdaInputs, KdaState, LatentHeads, Mlp, PAGE_ROWS, Router,
+    Routes,
 };
 pub use rotation::{Pairing, Rotation};
 pub use sampling::Sampling;

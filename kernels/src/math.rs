@@ -1,6 +1,7 @@
 //! Elementary functions from IEEE operations alone, so that every platform gives the same bits. They have no branches
 //! and vectorise as they stand.
 
+use crate::Gelu;
 use crate::buffer::LANES;
 
 /// Splits `eˣ` into `2ⁿ · (1 + p)`, for |x| up to about 100.
@@ -48,6 +49,33 @@ pub fn sigmoid(x: f32) -> f32 {
 #[inline(always)]
 pub fn silu(x: f32) -> f32 {
     x * sigmoid(x)
+}
+
+#[inline(always)]
+pub fn gelu_tanh(z: f32) -> f32 {
+    0.5 * z * (1.0 + tanh(0.797_884_6 * (z + 0.044_715 * z * z * z)))
+}
+
+/// The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, which is within 7.5e-8.
+#[inline(always)]
+pub fn gelu_exact(z: f32) -> f32 {
+    let t = 1.0 / (1.0 + 0.231_641_9 * z.abs());
+    let series = t * (0.319_381_54 + t * (-0.356_563_78 + t * (1.781_477_9 + t * (-1.821_255_9 + t * 1.330_274_5))));
+    let tail = 0.398_942_3 * exp(-0.5 * z * z) * series;
+    z * if z < 0.0 { tail } else { 1.0 - tail }
+}
+
+#[inline(always)]
+pub fn gelu(values: &mut [f32], kind: Gelu) {
+    if kind == Gelu::Exact {
+        for value in values {
+            *value = gelu_exact(*value);
+        }
+    } else {
+        for value in values {
+            *value = gelu_tanh(*value);
+        }
+    }
 }
 
 /// Ends a reduction along a row.
@@ -137,6 +165,18 @@ mod tests {
     fn functions_keep_their_stated_error() {
         assert!(worst_ulps(exp, f64::exp) <= 1);
         assert!(worst_ulps(tanh, f64::tanh) <= 3);
+    }
+
+    #[test]
+    fn both_kinds_of_gelu_follow_their_formulas() {
+        for z in (-12_000..12_000).map(|step| step as f32 / 1000.0) {
+            let real = f64::from(z);
+            let exact = real / 2.0 * (1.0 + libm::erf(real / std::f64::consts::SQRT_2));
+            let inner = std::f64::consts::FRAC_2_PI.sqrt() * (real + 0.044_715 * real.powi(3));
+            for (ours, formula) in [(gelu_exact(z), exact), (gelu_tanh(z), real / 2.0 * (1.0 + inner.tanh()))] {
+                assert!((f64::from(ours) - formula).abs() <= 4e-7 * real.abs(), "{ours} at {z} should be {formula}");
+            }
+        }
     }
 
     #[test]

@@ -16,6 +16,15 @@ pub enum Activation {
     Situ { gate_cap: f32, up_cap: f32 },
 }
 
+/// `z · Φ(z)`, with Φ the normal distribution.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Gelu {
+    Exact,
+    /// With `Φ(z) = (1 + tanh(√(2/π) · (z + 0.044715 z³))) / 2`.
+    Tanh,
+}
+
 /// `down · activation(gate · x, up · x)`
 #[derive(Clone)]
 pub struct Mlp {
@@ -70,6 +79,26 @@ pub struct Attention<'a> {
     pub scale: f32,
     /// Whether a query sees only positions up to its own.
     pub causal: bool,
+}
+
+/// Chooses the positions that each row attends to: the `count` with the largest `Σ weight · max(0, query · key)` over the
+/// index's heads. Of equal scores the earliest wins.
+#[non_exhaustive]
+pub struct Index<'a> {
+    /// `[rows, heads · key]`
+    pub queries: &'a Buffer,
+    /// `[rows, heads]`
+    pub weights: &'a Buffer,
+    /// The cache's columns that hold the key, which all heads share.
+    pub key: Range<usize>,
+    pub count: usize,
+}
+
+impl<'a> Index<'a> {
+    pub fn new(queries: &'a Buffer, weights: &'a Buffer, key: Range<usize>, count: usize) -> Self {
+        assert!(count > 0 && (queries.rows(), queries.width()) == (weights.rows(), weights.width() * key.len()));
+        Self { queries, weights, key, count }
+    }
 }
 
 /// The small weights of a Kimi Delta Attention layer.

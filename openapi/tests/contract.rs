@@ -13,7 +13,7 @@ fn every_schema_compiles() {
 #[test]
 fn violations_name_the_place_and_the_remedy() {
     let (chat, completion) = (RequestSchema::chat(), RequestSchema::completion());
-    let image = json!([{"role": "user", "content": [{"image_url": {"url": "x"}, "type": "image_url"}]}]);
+    let image = json!([{"role": "system", "content": [{"image_url": {"url": "x"}, "type": "image_url"}]}]);
     let cases = [
         (&chat, "temperature", json!(2.5), "`temperature` must be at most 2"),
         (&chat, "max_tokens", json!(1.5), "`max_tokens` must be an integer"),
@@ -24,7 +24,7 @@ fn violations_name_the_place_and_the_remedy() {
         (&chat, "messages", json!([{"content": "x"}]), "`messages[0].role` is required"),
         (&chat, "messages", json!([{"role": "robot"}]), r#"`messages[0].role` must be "system", "developer", "#),
         (&chat, "messages", json!([{"role": "user", "tool_calls": []}]), "`messages[0].tool_calls` is not supported"),
-        (&chat, "messages", image, r#"`messages[0].content[0].type` must be "text": images"#),
+        (&chat, "messages", image, r#"`messages[0].content[0].type` must be "text": audio and files"#),
         (&chat, "tools", json!([{"type": "function", "function": {}}]), "`tools[0].function.name` is required"),
         (&chat, "logit_bias", json!({"the": 1}), "`logit_bias` must have token ids as its keys"),
         (&completion, "prompt", json!(7), "`prompt` must be a string or an array"),

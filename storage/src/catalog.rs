@@ -151,6 +151,13 @@ pub struct Stored {
 }
 
 impl Stored {
+    /// A whole tensor, whose rows are its first dimension. A vector is one row.
+    pub fn of_shape(format: Format, shape: &[usize]) -> Self {
+        let rows = if shape.len() == 1 { 1 } else { shape[0] };
+        let cols = shape.iter().skip(usize::from(shape.len() > 1)).product();
+        Self { format, rows, cols, at: 0 }
+    }
+
     pub fn values(&self) -> Range<usize> {
         self.at..self.at + self.rows * self.format.bytes(self.cols)
     }

@@ -67,7 +67,7 @@ pub fn shards_in_index(path: &Path, json: &str, wanted: impl Fn(&str) -> bool) -
 }
 
 /// `None` if the folder has no index.
-fn listed_shards(folder: &Path, wanted: impl Fn(&str) -> bool) -> Result<Option<Vec<String>>> {
+pub fn listed_shards(folder: &Path, wanted: impl Fn(&str) -> bool) -> Result<Option<Vec<String>>> {
     let path = folder.join(INDEX);
     match read_json_text(&path, MAX_INDEX_BYTES) {
         Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Ok(None),

@@ -36,6 +36,30 @@ pub fn is_mounted(folder: &Path) -> bool {
     files::names(folder).any(|name| name == ".deltafin" || !name.starts_with('.') && name != "lost+found")
 }
 
+/// K3 and K3.1 name and shape their shards and experts alike, so only this keeps one's files from the other.
+pub fn refuse_the_other_kimi(drive: &Path, config: &Config) -> Result<()> {
+    let kind =
+        |config: &Config| ["kimi_k3", "kimi_k31"].iter().position(|&kind| config.text("model_type").ok() == Some(kind));
+    let Some(ours) = kind(config) else { return Ok(()) };
+    // Loose files without our record are the earlier engine's, which ran only K3.
+    let is_earlier =
+        || !checksums::path(drive).exists() && (legacy::loose_folders(drive).is_some() || has_experts(drive));
+    match Config::open(drive).ok().as_ref().and_then(kind).or_else(|| is_earlier().then_some(0)) {
+        Some(theirs) if theirs != ours => {
+            let [theirs, ours] = [theirs, ours].map(|kind| ["Kimi K3", "Kimi K3.1"][kind]);
+            Err(StorageError::file(
+                drive,
+                format_args!("holds {theirs}, not {ours}; give each model a folder of its own"),
+            ))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn has_experts(folder: &Path) -> bool {
+    files::names(folder).any(|name| name.starts_with('L') && name.ends_with(".bin"))
+}
+
 #[derive(Clone)]
 pub struct Store {
     pub config: Config,
@@ -122,6 +146,7 @@ impl Store {
                 format_args!("is one drive too many: the limit is {}", MAX_DRIVES - 1),
             ));
         }
+        refuse_the_other_kimi(path, &self.config)?;
         self.drives.push(Drive { speed, ..Drive::new(path.into()) });
         Ok(())
     }
@@ -155,6 +180,11 @@ impl Store {
     pub fn is_ready(folder: &Path) -> bool {
         Self::meta_of(folder).join("config.json").exists()
             && !matches!(Install::load(folder), Ok(Some(Install { complete: false, .. })))
+    }
+
+    /// Whether `setup` has put a model there, or begun to, whose experts are fetched as they are needed.
+    pub fn is_streaming_install(folder: &Path) -> bool {
+        matches!(Install::load(folder), Ok(Some(Install { streams: true, .. })))
     }
 
     pub fn meta_of(folder: &Path) -> PathBuf {

@@ -5,11 +5,12 @@ use serde::Deserialize;
 
 use crate::format::ChatFormat;
 use crate::guide::Compiler;
+use crate::image::{self, Preprocessor, Room};
 use crate::json::Json;
 use crate::output::Syntax;
 use crate::template::{ChatTemplate, TemplateConfig};
 use crate::{
-    Chat, ChatError, Grammar, Guide, Outline, OutputParser, Prompt, Specials, TextError, Tokenizer, files, k3,
+    Chat, ChatError, Grammar, Guide, Image, Outline, OutputParser, Prompt, Specials, TextError, Tokenizer, files, k3,
 };
 
 const FILL_IN_TOKENS: [[&str; 3]; 2] =
@@ -17,7 +18,10 @@ const FILL_IN_TOKENS: [[&str; 3]; 2] =
 
 /// A model's tokenizer, chat format and stop tokens. Cloning is cheap.
 #[derive(Clone, Debug)]
-pub struct Codec(Arc<Parts>);
+pub struct Codec(Arc<Parts>, Sight);
+
+/// How images are prepared and which there is room for, or else why none is taken.
+type Sight = Result<(Arc<Preprocessor>, Room), Arc<str>>;
 
 #[derive(Debug)]
 struct Parts {
@@ -50,7 +54,27 @@ impl Codec {
                 }
             }
         }
-        Ok(Self(Arc::new(Parts { tokenizer, format, stop_tokens, schema_compiler: OnceLock::new() })))
+        let sight = match tokenizer.is_k3().then(|| Preprocessor::open(folder, &tokenizer)) {
+            Some(Ok(preprocessor)) => Ok((preprocessor.into(), Room { tokens: usize::MAX, bytes: u64::MAX })),
+            Some(Err(cause)) => Err(cause.to_string().into()),
+            None => Err("this model reads only text".into()),
+        };
+        Ok(Self(Arc::new(Parts { tokenizer, format, stop_tokens, schema_compiler: OnceLock::new() }), sight))
+    }
+
+    /// It refuses every image, for this reason.
+    pub fn without_images(self, reason: String) -> Self {
+        Self(self.0, Err(reason.into()))
+    }
+
+    /// It refuses an image that has more tokens, or takes more [bytes](Image::preparing_bytes).
+    pub fn with_room_for_images(self, tokens: usize, bytes: u64) -> Self {
+        Self(self.0, self.1.map(|(preprocessor, _)| (preprocessor, Room { tokens, bytes })))
+    }
+
+    /// The pixels on a side of an image's patch, or else why no image is taken.
+    pub fn patch_size(&self) -> Result<usize, &str> {
+        self.1.as_ref().map(|(preprocessor, _)| preprocessor.patch()).map_err(|reason| &**reason)
     }
 
     pub fn tokenizer(&self) -> &Tokenizer {
@@ -65,13 +89,25 @@ impl Codec {
         self.render_up_to(chat, usize::MAX)
     }
 
-    /// Gives up as [`Tokenizer::encode_up_to`] does.
+    /// Gives up as [`Tokenizer::encode_up_to`] does. It refuses images, of which a prompt's ids say too little.
     pub fn render_up_to(&self, chat: &Chat, limit: usize) -> Result<Prompt, ChatError> {
+        if let Some(file) = chat.images().next() {
+            return Err(ChatError::new(&file.path, "is an image, and only text is supported here; remove it"));
+        }
         self.render_with_outline(chat, limit).map(|(prompt, _)| prompt)
     }
 
+    /// The model must be given the outline's [images](Outline::images) with the prompt.
     pub fn render_with_outline(&self, chat: &Chat, limit: usize) -> Result<(Prompt, Outline), ChatError> {
-        self.format(chat)?.render(chat, self.tokenizer(), limit)
+        self.format(chat)?.render(chat, self.images(chat)?, self.tokenizer(), limit)
+    }
+
+    fn images(&self, chat: &Chat) -> Result<Vec<Image>, ChatError> {
+        match (&self.1, chat.images().next()) {
+            (Ok((preprocessor, room)), _) => image::measure(chat.images(), preprocessor, *room),
+            (Err(reason), Some(file)) => Err(ChatError::new(&file.path, format_args!("is an image, but {reason}"))),
+            (Err(_), None) => Ok(Vec::new()),
+        }
     }
 
     /// What holds the reply to the chat's format, tools and reasoning budget, if they ask for anything.

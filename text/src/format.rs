@@ -6,11 +6,17 @@ use std::sync::Arc;
 use crate::guide::{Demands, Layout, Schemas};
 use crate::json::Json;
 use crate::output::Syntax;
-use crate::{Chat, ChatError, Grammar, Outline, Prompt, Tokenizer};
+use crate::{Chat, ChatError, Grammar, Image, Outline, Prompt, Tokenizer};
 
 pub trait ChatFormat: Debug + Send + Sync {
-    /// Text is left out once there are `limit` ids.
-    fn render(&self, chat: &Chat, tokenizer: &Tokenizer, limit: usize) -> Result<(Prompt, Outline), ChatError>;
+    /// Text is left out once there are `limit` ids. `images` are the chat's, of which only K3's format is given any.
+    fn render(
+        &self,
+        chat: &Chat,
+        images: Vec<Image>,
+        tokenizer: &Tokenizer,
+        limit: usize,
+    ) -> Result<(Prompt, Outline), ChatError>;
 
     fn thinks(&self) -> bool;
 

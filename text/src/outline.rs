@@ -1,6 +1,6 @@
 //! Which part of a request each stretch of its prompt came from.
 
-use crate::Tokenizer;
+use crate::{Image, Tokenizer};
 
 /// Enough of a part's text to find it by.
 const SOUGHT_BYTES: usize = 48;
@@ -12,9 +12,15 @@ const MOST_MISSES: usize = 8;
 pub struct Outline {
     /// Each part's first token, and its path.
     parts: Vec<(usize, String)>,
+    pub(crate) images: Vec<Image>,
 }
 
 impl Outline {
+    /// In the prompt's order.
+    pub fn images(&self) -> &[Image] {
+        &self.images
+    }
+
     /// The part that holds this token, such as `messages[2]` or `tools[0]`.
     pub fn part_at(&self, position: usize) -> Option<&str> {
         let earlier = self.parts.iter().filter(|(start, _)| *start <= position);

@@ -5,7 +5,7 @@ pub struct Prompt {
     pub grammar: Grammar,
     /// Strictly rising token counts at which later requests are likely to part from this one: the end of the tool
     /// declarations and of the leading system messages, both ends of the last user message, the end of the last client
-    /// message, and the client's own marks.
+    /// message, the client's own marks, and the end of an image that the last user message goes on from.
     pub landmarks: Vec<usize>,
 }
 

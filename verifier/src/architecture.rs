@@ -40,6 +40,17 @@ pub struct RowBytes {
     pub routed: u64,
 }
 
+/// Of attention that sees only the positions that an indexer chooses.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Sparsity {
+    /// The most that a row attends to.
+    pub positions: usize,
+    /// What all layers' indexers take between one row and one token of its context.
+    pub index_operations: u64,
+    pub index_bytes: u64,
+}
+
 /// A layer is `attention`, `dense`, its experts and `merge`, in that order. `streams` are as in a
 /// [`Tile`](deltafin_kv::Tile).
 pub trait Architecture: Send {
@@ -52,6 +63,10 @@ pub trait Architecture: Send {
 
     /// Of all layers, between one row and one token of its context.
     fn attention_operations(&self) -> u64;
+
+    fn sparsity(&self) -> Option<Sparsity> {
+        None
+    }
 
     /// The projections between a layer's routes and the next layer's that are worth uploading early, the best first.
     fn upcoming_weights(&self, _layer: usize) -> Vec<Weight> {

@@ -1,7 +1,7 @@
 //! Declaring a model's tensors, module by module.
 
 use deltafin_kernels::Mlp;
-use deltafin_storage::{Manifest, StorageError, Trunk, Weight};
+use deltafin_storage::{Manifest, Occasional, StorageError, Trunk, Weight};
 
 type Result<T> = std::result::Result<T, StorageError>;
 
@@ -52,6 +52,11 @@ impl<'a> Module<'a> {
 
     pub fn norm(&mut self, name: &str, width: usize) -> Result<Weight> {
         self.tensor(&format!("{name}.weight"), &[width])
+    }
+
+    pub(crate) fn occasional(&mut self, name: &str, shape: &[usize]) -> Result<Occasional> {
+        let name = self.name(&format!("{name}.weight"));
+        self.manifest.occasional(&name, shape)
     }
 
     pub fn mlp(&mut self, name: &str, width: usize, inner: usize) -> Result<MlpWeights> {

@@ -59,6 +59,17 @@ fn stream<'a>(device: &dyn Device, tiles: &[&'a Tile], index: usize) -> Result<C
     stacked(device, parts).map(Cow::Owned)
 }
 
+/// Gives a segment its first stream: all of its tiles, or after an error none.
+pub fn embed(architecture: &dyn Architecture, ops: Ops, segment: &mut Segment, tokens: &[u32]) -> Result<()> {
+    let mut streams = Vec::new();
+    for tile in &segment.tiles {
+        let rows = architecture.embed(ops, &tokens[tile.rows.clone()])?;
+        streams.push(Activations::new(ops.device, rows, segment.offloads)?);
+    }
+    segment.tiles.iter_mut().zip(streams).for_each(|(tile, stream)| tile.streams = vec![stream]);
+    Ok(())
+}
+
 impl LayerStep<'_> {
     pub fn run(
         &self,
@@ -67,7 +78,10 @@ impl LayerStep<'_> {
         clock: &mut Clock,
     ) -> Result<()> {
         if self.layer == 0 {
-            segments.iter_mut().try_for_each(|(segment, _)| self.embed(segment))?;
+            for (segment, _) in segments.iter_mut().filter(|(segment, _)| segment.tiles[0].streams.is_empty()) {
+                let tokens = segment.tokens().to_vec();
+                embed(self.architecture, self.ops, segment, &tokens)?;
+            }
         }
         let layouts = self.lay_out(segments);
         let (attended, routes) = self.attention(&layouts, segments, experts, clock)?;
@@ -110,14 +124,6 @@ impl LayerStep<'_> {
         let upcoming = Vec::from_iter(resident(self.architecture.upcoming_weights(self.layer)));
         let dense: u64 = resident(self.architecture.dense_weights(self.layer)).map(Matrix::bytes).sum();
         Ok(self.ops.device.prefetch(&upcoming, dense + fetch.bytes_in_memory(), fetch.seconds_left())?)
-    }
-
-    fn embed(&self, segment: &mut Segment) -> Result<()> {
-        for index in 0..segment.tiles.len() {
-            let rows = self.architecture.embed(self.ops, &segment.tokens()[segment.tiles[index].rows.clone()])?;
-            segment.tiles[index].streams = vec![Activations::new(self.ops.device, rows, segment.offloads)?];
-        }
-        Ok(())
     }
 
     /// In the segments' order, which a branch relies on.

@@ -76,18 +76,30 @@ impl Mla {
         angles: Option<&Buffer>,
         attend: impl FnOnce(Buffer, Buffer) -> Result<Buffer>,
     ) -> Result<Buffer> {
+        self.forward_with_latent(ops, x, angles, |queries, rows, _| attend(queries, rows))
+    }
+
+    /// Here `attend` also gets the queries' normed latent, `[rows, query_rank]`.
+    pub(crate) fn forward_with_latent(
+        &self,
+        ops: Ops,
+        x: &Buffer,
+        angles: Option<&Buffer>,
+        attend: impl FnOnce(Buffer, Buffer, &Buffer) -> Result<Buffer>,
+    ) -> Result<Buffer> {
         let device = ops.device;
         let (query, latent, gate) = match self.gate {
             Some(gate) => ops.project([self.query_down, self.latent_down, gate], x).map(|[q, l, g]| (q, l, Some(g)))?,
             None => ops.project([self.query_down, self.latent_down], x).map(|[q, l]| (q, l, None))?,
         };
-        let mut queries = ops.linear(self.query_up, &ops.norm(self.query_norm, &query, self.epsilon)?)?;
+        let query = ops.norm(self.query_norm, &query, self.epsilon)?;
+        let mut queries = ops.linear(self.query_up, &query)?;
         if let Some(angles) = angles {
             device.rotate(&mut queries, self.heads.plain + self.heads.shared, angles, Pairing::Adjacent)?;
         }
         let expansion = ops.lease(self.expansion)?;
         let absorbed = device.absorb_keys(&expansion, self.heads, &queries)?;
-        let means = attend(absorbed, self.rows_of(ops, &latent, angles)?)?;
+        let means = attend(absorbed, self.rows_of(ops, &latent, angles)?, &query)?;
         let mut values = device.expand_values(&expansion, self.heads, &means)?;
         if let Some(gate) = gate {
             device.gate(&mut values, &gate)?;

@@ -9,9 +9,10 @@ use crate::architecture::Architecture;
 use crate::clock::{Clock, Stage};
 use crate::decoder::{Decoder, Family};
 use crate::k3::K3;
-use crate::layer::LayerStep;
+use crate::layer::{self, LayerStep};
 use crate::stack::stacked;
-use crate::{ModelError, Ops, Result, RowBytes, Watch};
+use crate::vision::Tower;
+use crate::{ImagePass, ModelError, Ops, PatchReader, Result, RowBytes, Sparsity, TowerShape, Watch};
 
 const DEFAULT_TILE_ROWS: usize = 512;
 
@@ -33,6 +34,8 @@ pub struct Shape {
 /// A model whose config and headers have been checked, and whose weights are still on disk.
 pub struct Blueprint {
     architecture: Box<dyn Architecture>,
+    /// A tower that can't be used doesn't stop text.
+    tower: Option<Result<Tower>>,
     pub weights: Weights,
 }
 
@@ -49,16 +52,30 @@ impl Blueprint {
 
     fn declare(config: &Config, mut manifest: Manifest, int8: bool) -> Result<Self> {
         let architecture: Box<dyn Architecture> = match config.text("model_type")? {
-            "kimi_k3" => Box::new(K3::declare(config, &mut manifest)?),
+            "kimi_k3" | "kimi_k31" => Box::new(K3::declare(config, &mut manifest)?),
             "granitemoe" => Box::new(Decoder::declare(config, Family::GraniteMoe, &mut manifest)?),
             "qwen3" => Box::new(Decoder::declare(config, Family::Qwen3, &mut manifest)?),
+            "qwen3_moe" => Box::new(Decoder::declare(config, Family::Qwen3Moe, &mut manifest)?),
             "llama" => Box::new(Decoder::declare(config, Family::Llama, &mut manifest)?),
             other => {
-                let problem = format!("is {other:?}, but only kimi_k3, granitemoe, qwen3 and llama are implemented");
+                let problem = format!(
+                    "is {other:?}, but only kimi_k3, kimi_k31, granitemoe, qwen3, qwen3_moe and llama are implemented"
+                );
                 return Err(config.complain("model_type", problem).into());
             }
         };
-        Ok(Self { weights: manifest.complete(|tensor| architecture.is_weight(tensor), int8)?, architecture })
+        let declare_tower = |manifest: &mut Manifest| Tower::declare(config, architecture.shape().hidden, manifest);
+        let tower = config.has("vision_config").then(|| manifest.optionally(declare_tower));
+        Ok(Self { weights: manifest.complete(|tensor| architecture.is_weight(tensor), int8)?, architecture, tower })
+    }
+
+    /// `None` if the config describes no vision tower, and an error if it is missing or can't be used.
+    pub fn tower(&self) -> Option<std::result::Result<TowerShape, &ModelError>> {
+        self.tower.as_ref().map(|tower| tower.as_ref().map(Tower::shape))
+    }
+
+    pub fn sparsity(&self) -> Option<Sparsity> {
+        self.architecture.sparsity()
     }
 
     pub fn shape(&self) -> Shape {
@@ -79,6 +96,7 @@ impl Blueprint {
         Ok(Model {
             shape: self.architecture.shape(),
             architecture: self.architecture,
+            tower: self.tower.and_then(Result::ok),
             device,
             trunk,
             experts,
@@ -103,6 +121,7 @@ pub struct PassOutput {
 
 pub struct Model {
     architecture: Box<dyn Architecture>,
+    tower: Option<Tower>,
     shape: Shape,
     device: Arc<dyn Device>,
     trunk: Trunk,
@@ -148,6 +167,35 @@ impl Model {
     /// was until the segment is committed.
     pub fn new_segment(&self, sequence: &Sequence, tokens: &[u32], keep: Keep) -> Segment {
         Segment::new(sequence, tokens, keep, self.tile_rows)
+    }
+
+    /// Embeds `tokens` in place of a new segment's own, which then only name its state and may be any numbers.
+    pub fn embed_segment(&self, segment: &mut Segment, tokens: &[u32]) -> Result<()> {
+        assert!(segment.layer == 0 && tokens.len() == segment.tokens().len());
+        layer::embed(&*self.architecture, self.ops(), segment, tokens)
+    }
+
+    /// Starts an image of so many rows and columns of patches on its way through the [tower](Blueprint::tower).
+    pub fn begin_image(&mut self, grid: [usize; 2], read_patch: PatchReader) -> Result<ImagePass> {
+        self.in_tower(|tower, ops| tower.begin(ops, grid, read_patch))
+    }
+
+    /// Takes it through one block, and says whether there was one left. After an error it is as it was.
+    pub fn advance_image(&mut self, image: &mut ImagePass) -> Result<bool> {
+        self.in_tower(|tower, ops| tower.advance(ops, image))
+    }
+
+    /// Puts the rows of an image that has been through all the blocks into an [embedded](Self::embed_segment) segment,
+    /// as far as that has its positions. They begin at `start`.
+    pub fn place_image(&mut self, image: &ImagePass, start: usize, segment: &mut Segment) -> Result<()> {
+        self.in_tower(|tower, ops| tower.project(ops, image, start, segment))
+    }
+
+    fn in_tower<T>(&mut self, work: impl FnOnce(&Tower, Ops) -> Result<T>) -> Result<T> {
+        self.clock.start();
+        let result = work(self.tower.as_ref().expect("a model with a tower"), self.ops());
+        self.clock.lap(Stage::Dense, &self.trunk);
+        result
     }
 
     /// Takes segments that are at the same layer through it, each with its sequence. A branch comes after its parent.

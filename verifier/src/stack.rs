@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use deltafin_kernels::{Attention, Buffer, Device, Kda, KdaInputs, Matrix, Routes};
+use deltafin_kernels::{Attention, Buffer, Device, Index, Kda, KdaInputs, Matrix, Routes};
 use deltafin_kv::{Extension, Sequence};
 use deltafin_storage::{Experts, Weight};
 
@@ -27,6 +27,18 @@ pub enum Guessing {
     ByRow,
     /// Those are read that several rows would take.
     Union,
+}
+
+/// What an indexer makes of a stack's rows.
+pub struct Selection {
+    /// `[rows, heads · width]`
+    pub queries: Buffer,
+    /// `[rows, heads]`
+    pub weights: Buffer,
+    /// `[rows, width]`
+    pub keys: Buffer,
+    /// The positions that each row selects.
+    pub count: usize,
 }
 
 pub struct Stack<'a, 'b> {
@@ -121,6 +133,28 @@ impl Stack<'_, '_> {
             let pages = extension.write_tile(device, sequence, layer, first, &rows)?.pages();
             let attention = Attention { pages, len, key: key.clone(), value: value.clone(), scale, causal: true };
             Ok(device.attend(&queries, &attention)?)
+        })
+    }
+
+    /// The same over the positions that each query selects. The index's keys are cached after the rows.
+    pub fn attend_sparse(
+        &mut self,
+        queries: Buffer,
+        rows: Buffer,
+        [key, value]: [Range<usize>; 2],
+        scale: f32,
+        selection: Selection,
+    ) -> Result<Buffer> {
+        let device = self.ops.device;
+        let layer = self.layer;
+        let index_key = rows.width()..rows.width() + selection.keys.width();
+        let inputs = [queries, device.join(&[&rows, &selection.keys], 1)?, selection.queries, selection.weights];
+        self.by_tile(inputs, |extension, sequence, first, [queries, rows, index_queries, weights]| {
+            let len = sequence.tokens().len() + first + rows.rows();
+            let pages = extension.write_tile(device, sequence, layer, first, &rows)?.pages();
+            let attention = Attention { pages, len, key: key.clone(), value: value.clone(), scale, causal: true };
+            let index = Index::new(&index_queries, &weights, index_key.clone(), selection.count);
+            Ok(device.attend_sparse(&queries, &attention, &index)?)
         })
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Tensor};
 use candle_nn::{VarBuilder, VarMap};
-use candle_transformers::models::{llama, qwen3};
+use candle_transformers::models::{llama, qwen3, qwen3_moe};
 use deltafin_kernels::Cpu;
 use deltafin_kv::Keep;
 use deltafin_verifier::Blueprint;
@@ -22,6 +22,10 @@ fn theirs(config: &Value, weights: VarBuilder, tokens: &[u32]) -> Vec<f32> {
     let mut step: Step = if config["model_type"] == "qwen3" {
         let mut model =
             qwen3::ModelForCausalLM::new(&serde_json::from_value(config.clone()).unwrap(), weights).unwrap();
+        Box::new(move |token, position| model.forward(token, position).unwrap())
+    } else if config["model_type"] == "qwen3_moe" {
+        let mut model =
+            qwen3_moe::ModelForCausalLM::new(&serde_json::from_value(config.clone()).unwrap(), weights).unwrap();
         Box::new(move |token, position| model.forward(token, position).unwrap())
     } else {
         let config = serde_json::from_value::<llama::LlamaConfig>(config.clone()).unwrap().into_config(false);
@@ -94,6 +98,18 @@ fn qwen3_matches_candle() {
     assert_same_logits(
         random_model(json!({"model_type": "qwen3", "head_dim": 14, "tie_word_embeddings": false})).path(),
     );
+}
+
+#[test]
+fn qwen3_moe_matches_candle() {
+    for (step, renormalises) in [(1, true), (2, false)] {
+        let changes = json!({
+            "model_type": "qwen3_moe", "head_dim": 14, "tie_word_embeddings": false, "num_experts": 11,
+            "num_experts_per_tok": 3, "moe_intermediate_size": 19, "decoder_sparse_step": step,
+            "norm_topk_prob": renormalises,
+        });
+        assert_same_logits(random_model(changes).path());
+    }
 }
 
 #[test]

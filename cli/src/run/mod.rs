@@ -48,12 +48,12 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let options = Options { router_trace: args.router_trace.clone(), ..args.model.options() };
     let mut engine = args.model.open(&options, Extras::default())?;
     let served = engine.served();
-    let (prompt, guide) = input.encode(&served)?;
+    let (prompt, outline, guide) = input.encode(&served)?;
     let prompt_ids = prompt.ids.clone();
     let mut request = Request::new(prompt, args.max_new.unwrap_or(served.context));
     request.ignore_eos = args.ignore_eos;
     request.guide = guide;
-    let mut admitted = served.admit(request).map_err(|refusal| refusal.to_string())?;
+    let mut admitted = served.admit(request).map_err(|refusal| refusal.to_string())?.with_images(outline.images())?;
     let sampling = args.sampling.sampling();
     if let Some(sampling) = sampling {
         admitted = admitted.sampled(sampling);
@@ -73,7 +73,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         tracing::warn!("the reply was ended, as it kept repeating the same {tokens} tokens; --max-new lets it go on");
     }
     if args.json {
-        let mut report = report::json(&prompt_ids, &outcome, &reply, args.prompt.chat);
+        let mut report = report::json(&prompt_ids, &outcome, &reply, args.prompt.is_chat());
         if let Some(sampling) = sampling {
             report["seed"] = sampling.seed().into();
         }

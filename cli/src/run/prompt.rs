@@ -1,14 +1,13 @@
-use std::fs::File;
 use std::path::PathBuf;
 
 use clap::ArgGroup;
 use deltafin_engine::Served;
-use deltafin_text::{Chat, Effort, Grammar, Guide, Prompt, Specials};
+use deltafin_text::{Chat, Effort, Grammar, Guide, Outline, Prompt, Specials};
 
 use crate::{Result, input};
 
 #[derive(clap::Args)]
-#[command(group = ArgGroup::new("source").required(true))]
+#[command(group = ArgGroup::new("source").required(true), group = ArgGroup::new("message").multiple(true))]
 pub struct PromptArgs {
     /// The prompt. Without --chat, a special token's name means that token
     #[arg(long, value_name = "TEXT", group = "source", allow_hyphen_values = true)]
@@ -17,17 +16,20 @@ pub struct PromptArgs {
     #[arg(long, value_name = "FILE", group = "source")]
     prompt_file: Option<PathBuf>,
     /// The prompt as token ids, such as 1,2,3
-    #[arg(long, value_name = "IDS", group = "source", value_delimiter = ',', conflicts_with = "chat")]
+    #[arg(long, value_name = "IDS", group = "source", value_delimiter = ',', conflicts_with = "message")]
     #[arg(value_parser = |id: &str| id.trim().parse::<u32>())]
     prompt_ids: Vec<u32>,
     /// Send the prompt as a user's message. Reasoning goes to stderr and the answer to stdout
-    #[arg(long)]
-    pub chat: bool,
+    #[arg(long, group = "message")]
+    chat: bool,
+    /// Show the model a PNG, JPEG, WebP or GIF file before the prompt, which is then sent as with --chat; may be repeated
+    #[arg(long, value_name = "FILE", group = "message")]
+    image: Vec<PathBuf>,
     /// How much to think: none, minimal, low, medium, high, xhigh or max [default: max]
-    #[arg(long, value_name = "E", requires = "chat")]
+    #[arg(long, value_name = "E", requires = "message")]
     reasoning_effort: Option<Effort>,
     /// Close the reasoning after this many tokens, so that the model answers
-    #[arg(long, value_name = "N", requires = "chat")]
+    #[arg(long, value_name = "N", requires = "message")]
     reasoning_budget: Option<usize>,
 }
 
@@ -39,20 +41,26 @@ pub enum Input {
 }
 
 impl PromptArgs {
+    pub fn is_chat(&self) -> bool {
+        self.chat || !self.image.is_empty()
+    }
+
     pub fn read(&self) -> Result<Input> {
         let text = match (&self.prompt, &self.prompt_file) {
             (Some(text), _) => text.clone(),
             (None, Some(path)) => {
-                let name = path.display().to_string();
-                input::read_text(File::open(path).map_err(|error| format!("cannot read {name}: {error}"))?, &name)?
-                    .replace("\r\n", "\n")
+                input::read_text(input::open(path)?, &path.display().to_string())?.replace("\r\n", "\n")
             }
             (None, None) => return Ok(Input::Ids(self.prompt_ids.clone())),
         };
-        if !self.chat {
+        if !self.is_chat() {
             return Ok(Input::Text(text));
         }
-        let mut chat = Chat::user(text);
+        let mut images = Vec::new();
+        for (path, name) in self.image.iter().map(|path| (path, path.display().to_string())) {
+            images.push((name.clone(), input::read_bytes(input::open(path)?, &name)?));
+        }
+        let mut chat = Chat::user_with_images(text, images);
         chat.set_default_effort(self.reasoning_effort.unwrap_or_default());
         if let Some(tokens) = self.reasoning_budget {
             chat.limit_reasoning(tokens);
@@ -62,13 +70,16 @@ impl PromptArgs {
 }
 
 impl Input {
-    pub fn encode(self, served: &Served) -> Result<(Prompt, Option<Guide>)> {
+    pub fn encode(self, served: &Served) -> Result<(Prompt, Outline, Option<Guide>)> {
         let (codec, limit) = (&served.codec, served.token_limit());
         let ids = match self {
-            Self::Chat(chat) => return Ok((codec.render_up_to(&chat, limit)?, codec.guide(&chat)?)),
+            Self::Chat(chat) => {
+                let (prompt, outline) = codec.render_with_outline(&chat, limit)?;
+                return Ok((prompt, outline, codec.guide(&chat)?));
+            }
             Self::Text(text) => codec.tokenizer().encode_up_to(&text, Specials::Allowed, limit)?,
             Self::Ids(ids) => ids,
         };
-        Ok((Prompt { ids, grammar: Grammar::Raw, landmarks: Vec::new() }, None))
+        Ok((Prompt { ids, grammar: Grammar::Raw, landmarks: Vec::new() }, Outline::default(), None))
     }
 }

@@ -161,7 +161,7 @@ fn responses_are_refused_by_name() {
 fn every_error_of_messages_has_anthropics_shape() {
     let server = TestServer::start(&["--api-key=KEY", "--context=100", "--max-request-bytes=2K"]);
     let client = server.sending("x-api-key", "KEY");
-    let image = json!({"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]});
+    let image = json!({"messages": [{"role": "user", "content": [{"type": "document", "source": {}}]}]});
     let post = |extra| client.post(MESSAGES, &with(&user("Hi"), extra));
     for (answer, status, kind, words) in [
         (server.post(MESSAGES, &user("Hi")), 401, "authentication_error", "x-api-key"),

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::support::model::{assert_reproduces, from_environment, id_list, run_ids, tiny};
-use crate::support::{CHAT, COMPLETIONS, Deltafin, TestServer, golden, items, joined, repo};
+use crate::support::model::{assert_reproduces, from_environment, id_list, python, run_ids, tiny};
+use crate::support::{CHAT, COMPLETIONS, Deltafin, TestServer, golden, items, joined};
 
 #[test]
 fn the_tiny_k3_matches_moonshots_code() {
@@ -22,13 +22,6 @@ fn the_built_in_model_gives_its_golden_ids() {
             assert_eq!(report["finish_reason"], finish);
         }
     }
-}
-
-fn python(script: &str, args: &[&str]) -> Vec<u8> {
-    let mut command = std::process::Command::new(from_environment("DELTAFIN_PYTHON"));
-    let output = command.arg(repo(script)).args(args).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    output.stdout
 }
 
 /// Each model's folder, and a prompt for it.

@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use crate::support::model::{from_environment, run_ids, tiny};
 use crate::support::{Deltafin, TestServer, items};
 
-const DEVICE: &str = if cfg!(target_os = "macos") { "--device=metal" } else { "--device=vulkan" };
-const FLUSHING: [&str; 2] = ["--device=cpu", "--subnormals=flush"];
+pub const DEVICE: &str = if cfg!(target_os = "macos") { "--device=metal" } else { "--device=vulkan" };
+pub const FLUSHING: [&str; 2] = ["--device=cpu", "--subnormals=flush"];
 
 fn prompt(len: usize) -> Value {
     json!(Vec::from_iter((0..len).map(|at| 33 + (at * at + at / 40) % 90)))

@@ -13,6 +13,7 @@ use std::rc::Rc;
 use deltafin_text::{Codec, Ending};
 
 use crate::events::Caller;
+use crate::images::FIRST_IMAGE_ID;
 use crate::memo::Transcript;
 use crate::request::Task;
 use crate::{EngineError, Event, Finish, Notice, Outcome, Result, Scored, Stats, Token};
@@ -142,7 +143,8 @@ impl<'a> Output<'a> {
 
     /// How many of these drafts could be right and need a row. A stop token needs none: the row before yields it.
     pub fn possible(&self, drafts: &[u32]) -> usize {
-        self.sampler.possible(&drafts[..drafts.iter().take_while(|id| !self.stop_tokens.contains(id)).count()])
+        let needs_a_row = |id: &&u32| **id < FIRST_IMAGE_ID && !self.stop_tokens.contains(id);
+        self.sampler.possible(&drafts[..drafts.iter().take_while(needs_a_row).count()])
     }
 
     /// Takes the logits of the [first row needed](Self::first_row_needed) of the prompt.

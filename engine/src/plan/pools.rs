@@ -4,6 +4,7 @@ use std::iter::Sum;
 use std::ops::Add;
 
 use deltafin_kv::LayerShape;
+use deltafin_verifier::TowerShape;
 
 use super::working::{CHUNK_ROWS, recurrent_bytes};
 use crate::Demands;
@@ -26,6 +27,7 @@ pub struct Sizes {
     pub routed: u64,
     /// All of a verify block's row, with its records and logits.
     pub verify_row: u64,
+    tower: Option<TowerShape>,
 }
 
 impl Sizes {
@@ -42,6 +44,7 @@ impl Sizes {
             scratch,
             routed: row_bytes.routed,
             verify_row: carried + scratch + total(LayerShape::bytes_per_undecided_row) + 8 * shape.vocab as u64,
+            tower: demands.tower,
         }
     }
 }
@@ -51,6 +54,8 @@ impl Sizes {
 pub struct Usage {
     /// State and verify blocks, which are on the card if there is one.
     pub bytes: u64,
+    /// Images' pixels, which never are.
+    pub host_bytes: u64,
     /// Of prompts, beside that state and in the host's memory.
     pub rows: usize,
     pub offloaded_rows: usize,
@@ -64,7 +69,7 @@ impl Usage {
 
     pub fn prompt(rows: usize, offloads: bool) -> Self {
         let offloaded_rows = if offloads { rows } else { 0 };
-        Self { bytes: 0, rows: rows - offloaded_rows, offloaded_rows, prompts: 1 }
+        Self { rows: rows - offloaded_rows, offloaded_rows, prompts: 1, ..Self::default() }
     }
 }
 
@@ -74,6 +79,7 @@ impl Add for Usage {
     fn add(self, other: Self) -> Self {
         Self {
             bytes: self.bytes + other.bytes,
+            host_bytes: self.host_bytes + other.host_bytes,
             rows: self.rows + other.rows,
             offloaded_rows: self.offloaded_rows + other.offloaded_rows,
             prompts: self.prompts + other.prompts,
@@ -116,15 +122,25 @@ pub struct Pools {
 
 impl Pools {
     /// On the card, and in the host's memory.
-    pub fn need(&self, Usage { bytes, rows, offloaded_rows, prompts }: Usage) -> [u64; 2] {
+    pub fn need(&self, Usage { bytes, host_bytes, rows, offloaded_rows, prompts }: Usage) -> [u64; 2] {
         let Sizes { carried, scratch, routed, .. } = self.sizes;
         let tile = self.tile_rows.min(rows + offloaded_rows) as u64;
         let copied = if prompts > 1 || offloaded_rows > 0 { carried } else { 0 };
         let for_experts = offloaded_rows as u64 * routed + tile * scratch / 3;
         let on_device = bytes + rows as u64 * carried + for_experts.max(tile * (scratch + copied));
         match self.card {
-            Some(_) => [on_device, offloaded_rows as u64 * carried],
-            None => [0, on_device],
+            Some(_) => [on_device, host_bytes + offloaded_rows as u64 * carried],
+            None => [0, host_bytes + on_device],
+        }
+    }
+
+    /// What an image of so many tokens and bytes of `pixels` takes, beyond the `rows` of its pass. Those hold only their
+    /// embeddings meanwhile, and on a card they may hold nothing.
+    pub fn viewing(&self, tokens: usize, pixels: u64, rows: usize) -> Usage {
+        let tower = self.sizes.tower.map_or(0, |tower| tower.bytes(tokens));
+        match self.card {
+            Some(_) => Usage { host_bytes: pixels, ..Usage::bytes(tower) },
+            None => Usage::bytes((tower + pixels).saturating_sub(rows as u64 * self.sizes.carried / 4 * 3)),
         }
     }
 

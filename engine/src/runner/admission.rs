@@ -124,17 +124,25 @@ impl Runner<'_> {
         let landmarks = generation.landmarks.marks(&(start..start + wanted), self.engine.prefixes.per_pass()).len();
         let marks = largest(landmarks, |marks| marks <= FIRM_MARKS || pools.fits_easily(needed, copies(marks)));
         let own = own + copies(marks);
-        let (rows, offloads) = self.fit_rows(index, wanted, own, branch.is_none())?;
-        let usage = own + Usage::prompt(rows, offloads);
+        let (rows, offloads) = self.fit_rows(index, start..start + wanted, own, branch.is_none())?;
+        let images = self.generations[index].output.request.images.usage(&(start..start + rows), &pools);
+        let usage = own + images + Usage::prompt(rows, offloads);
         Some(Chunk { rows: start..start + rows, offloads, branch, states, marks, usage })
     }
 
     /// How many of the wanted rows it gets beside `own`, and whether they are offloaded.
-    fn fit_rows(&mut self, index: usize, wanted: usize, own: Usage, may_evict: bool) -> Option<(usize, bool)> {
-        let pools = self.engine.pools;
+    fn fit_rows(
+        &mut self,
+        index: usize,
+        positions: Range<usize>,
+        own: Usage,
+        may_evict: bool,
+    ) -> Option<(usize, bool)> {
+        let (pools, start, wanted) = (self.engine.pools, positions.start, positions.len());
         let fitting = |runner: &Self, more: Usage| {
             let others = runner.usage_beside(index) + own + more;
-            pools.fitting_rows(wanted, |_| others)
+            let images = &runner.generations[index].output.request.images;
+            pools.fitting_rows(wanted, |rows| others + images.usage(&(start..start + rows), &pools))
         };
         let mut fit = fitting(self, Usage::default());
         while fit.0 < wanted && may_evict && !self.generations[index].is_deserted && self.free_unwanted() {

@@ -9,6 +9,7 @@ use deltafin_verifier::ModelError;
 
 use super::Runner;
 use crate::error::catch_panic;
+use crate::generation::Generation;
 use crate::{EngineError, Result};
 
 /// Before each further attempt at a layer. All other requests wait too, so they are short.
@@ -91,10 +92,30 @@ impl Runner<'_> {
         let members = Vec::from_iter(members.iter().copied().filter(|&index| self.is_at(index, layer)));
         let work = || match members.is_empty() {
             true => Ok(()),
+            false if layer == 0 => self.run_first_layer(&members),
             false if layer < self.engine.layers() => self.run_layer(&members),
             false => self.run_head(&members),
         };
         catch_panic(work).flatten()
+    }
+
+    /// A pass begins with its images, which take a step for each block of the tower. Its group waits for it, as a branch
+    /// must never get ahead.
+    fn run_first_layer(&mut self, members: &[usize]) -> Result<()> {
+        let viewing_group = |generation: &Generation| {
+            generation.prompt_pass().filter(|_| !generation.viewing.is_over()).map(|pass| pass.group)
+        };
+        if let Some(&index) = members.iter().find(|&&index| viewing_group(&self.generations[index]).is_some()) {
+            let Generation { viewing, output, pass: Some(pass), .. } = &mut self.generations[index] else {
+                unreachable!("a member has a pass");
+            };
+            viewing.step(&mut self.engine.model, &output.request.images, &mut pass.segment)?;
+        }
+        let waiting = Vec::from_iter(self.generations.iter().filter_map(viewing_group));
+        let is_ready =
+            |&index: &usize| self.generations[index].prompt_pass().is_none_or(|pass| !waiting.contains(&pass.group));
+        let ready = Vec::from_iter(members.iter().copied().filter(is_ready));
+        if ready.is_empty() { Ok(()) } else { self.run_layer(&ready) }
     }
 
     fn run_layer(&mut self, members: &[usize]) -> Result<()> {

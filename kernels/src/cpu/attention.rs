@@ -14,7 +14,7 @@ use crate::{Attention, Buffer, Format, LatentHeads, Matrix, PAGE_ROWS};
 /// Queries that go through the cache together, so that a page is laid out once for them all.
 const TILE_QUERIES: usize = 192;
 /// A line more than a page keeps the queries' scores out of each other's cache sets.
-const SCORE_STRIDE: usize = PAGE_ROWS + 16;
+pub const SCORE_STRIDE: usize = PAGE_ROWS + 16;
 /// Fewer queries than this don't pay for reading a page, so threads then share out the pages instead.
 const FEWEST_QUERIES: usize = 48;
 /// Pages whose sums are held at once, for each thread.

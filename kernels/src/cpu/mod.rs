@@ -10,6 +10,7 @@ mod product;
 mod routing;
 mod rows;
 mod simd;
+mod sparse;
 
 use std::ops::Range;
 
@@ -19,8 +20,8 @@ use simd::Proof;
 
 use crate::allocator;
 use crate::{
-    Activation, Attention, Buffer, Device, DeviceError, ExpertRows, Kda, KdaInputs, KdaState, LatentHeads, Matrix, Mlp,
-    PAGE_ROWS, Pairing, Router, Routes, Subnormals,
+    Activation, Attention, Buffer, Device, DeviceError, ExpertRows, Gelu, Index, Kda, KdaInputs, KdaState, LatentHeads,
+    Matrix, Mlp, PAGE_ROWS, Pairing, Router, Routes, Subnormals,
 };
 
 type Result<T> = std::result::Result<T, DeviceError>;
@@ -163,6 +164,10 @@ impl Device for Cpu {
         self.compute(|| rows::gate(self, x, gate))
     }
 
+    fn gelu(&self, x: &mut Buffer, kind: Gelu) -> Result<()> {
+        self.compute(|| rows::gelu(self, x, kind))
+    }
+
     fn mix(&self, sources: &[&Buffer], norm: &Matrix, projection: &Matrix, epsilon: f32) -> Result<Buffer> {
         self.compute(|| rows::mix(self, sources, norm, projection, epsilon))
     }
@@ -201,6 +206,10 @@ impl Device for Cpu {
 
     fn attend(&self, queries: &Buffer, attention: &Attention) -> Result<Buffer> {
         self.compute(|| attention::attend(self, queries, attention))
+    }
+
+    fn attend_sparse(&self, queries: &Buffer, attention: &Attention, index: &Index) -> Result<Buffer> {
+        crate::sparse::attend(self, queries, attention, index, |block| self.compute(|| sparse::gather(self, block)))
     }
 
     fn kda_scan(&self, weights: &Kda, inputs: &KdaInputs, state: &KdaState) -> Result<(Buffer, Buffer)> {

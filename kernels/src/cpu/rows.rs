@@ -4,7 +4,7 @@ use super::Cpu;
 use super::simd::with_simd;
 use crate::math::{self, add_scaled, dot, inverse_rms};
 use crate::softmax::softmax;
-use crate::{Buffer, Matrix, Pairing};
+use crate::{Buffer, Gelu, Matrix, Pairing};
 
 /// Runs a block, compiled for the processor's instruction set, on every row of a buffer.
 macro_rules! for_rows {
@@ -58,6 +58,10 @@ pub fn gate(cpu: &Cpu, x: &mut Buffer, gate: &Buffer) {
     for_rows!(cpu, x, |row, values| for (value, gate) in values.iter_mut().zip(gate.row(row)) {
         *value *= math::sigmoid(*gate);
     });
+}
+
+pub fn gelu(cpu: &Cpu, x: &mut Buffer, kind: Gelu) {
+    for_rows!(cpu, x, |_, values| math::gelu(values, kind));
 }
 
 pub fn mix(cpu: &Cpu, sources: &[&Buffer], norm: &Matrix, projection: &Matrix, epsilon: f32) -> Buffer {

@@ -9,8 +9,17 @@ macro_rules! files {
     ($($name:literal),*) => { concat!($("#line 1 \"", $name, "\"\n", include_str!(concat!("kernels/", $name))),*) };
 }
 
-const SOURCE: &str =
-    files!("math.cuh", "formats.cuh", "products.cu", "panels.cu", "rows.cu", "attention.cu", "latent.cu", "kda.cu");
+const SOURCE: &str = files!(
+    "math.cuh",
+    "formats.cuh",
+    "products.cu",
+    "panels.cu",
+    "rows.cu",
+    "attention.cu",
+    "latent.cu",
+    "sparse.cu",
+    "kda.cu"
+);
 /// What makes the card's arithmetic the processor's.
 const OPTIONS: [&str; 5] = ["--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true"];
 

@@ -10,6 +10,7 @@ mod mlps;
 mod nvrtc;
 mod operations;
 mod products;
+mod sparse;
 mod weights;
 
 use std::sync::Arc;

@@ -9,8 +9,8 @@ use super::weights::MatrixArgs;
 use super::{Cuda, Result, address, memory};
 use crate::card::{Card, Sharing};
 use crate::{
-    Activation, Attention, Buffer, Device, ExpertRows, Kda, KdaInputs, KdaState, LatentHeads, Matrix, Mlp, PAGE_ROWS,
-    Pairing, Pin, Router, Routes,
+    Activation, Attention, Buffer, Device, ExpertRows, Gelu, Index, Kda, KdaInputs, KdaState, LatentHeads, Matrix, Mlp,
+    PAGE_ROWS, Pairing, Pin, Router, Routes,
 };
 
 fn len(buffer: &Buffer) -> usize {
@@ -166,6 +166,12 @@ impl Device for Cuda {
         unsafe { self.for_each("gate", len(gate), &[&self.writable(x)?, &address(gate)]) }
     }
 
+    fn gelu(&self, x: &mut Buffer, kind: Gelu) -> Result<()> {
+        let is_exact = usize::from(kind == Gelu::Exact);
+        // SAFETY: the count is the buffer's own.
+        unsafe { self.for_each("gelu", len(x), &[&self.writable(x)?, &is_exact]) }
+    }
+
     fn mix(&self, sources: &[&Buffer], norm: &Matrix, projection: &Matrix, epsilon: f32) -> Result<Buffer> {
         let (norm, projection, out) =
             (self.small(norm)?, self.small(projection)?, self.blank(sources[0].rows(), sources[0].width())?);
@@ -279,6 +285,10 @@ impl Device for Cuda {
 
     fn attend(&self, queries: &Buffer, attention: &Attention) -> Result<Buffer> {
         self.attention(queries, attention)
+    }
+
+    fn attend_sparse(&self, queries: &Buffer, attention: &Attention, index: &Index) -> Result<Buffer> {
+        crate::sparse::attend(self, queries, attention, index, |block| self.gather_selected(block))
     }
 
     fn kda_scan(&self, kda: &Kda, inputs: &KdaInputs, state: &KdaState) -> Result<(Buffer, Buffer)> {

@@ -10,8 +10,8 @@ use super::kernels::{FORMATS, Kernel};
 use super::{Portable, Result, span};
 use crate::card::{Card, lock};
 use crate::{
-    Activation, Attention, Buffer, Cpu, Device, DeviceError, ExpertRows, Format, Isa, Kda, KdaInputs, KdaState,
-    LatentHeads, Matrix, Mlp, PAGE_ROWS, Pairing, Routes, Subnormals, math,
+    Activation, Attention, Buffer, Cpu, Device, DeviceError, ExpertRows, Format, Gelu, Index, Isa, Kda, KdaInputs,
+    KdaState, LatentHeads, Matrix, Mlp, PAGE_ROWS, Pairing, Routes, Subnormals, math,
 };
 
 /// In the order of `primitives.wgsl`.
@@ -117,6 +117,9 @@ impl Maker<'_> {
         device.gate(&mut x, &sources[1])?;
         device.add(&mut x, &sources[2], 0.3)?;
         device.scale(&mut x, 1.7)?;
+        device.gelu(&mut x, Gelu::Tanh)?;
+        device.add(&mut x, &sources[3], 2.0)?;
+        device.gelu(&mut x, Gelu::Exact)?;
         device.rotate(&mut x, 37, &self.buffer(3, 10)?, Pairing::Halves)?;
         Ok(vec![mixed, device.join(&[&x, &device.columns(&x, 3..9)?], 2)?])
     }
@@ -133,6 +136,13 @@ impl Maker<'_> {
         let queries = device.absorb_keys(&expansion, heads, &self.buffer(7, 48)?)?;
         let attention = Attention { pages: &pages, len: 260, key: 1..22, value: 3..21, scale: 0.7, causal: true };
         Ok(vec![device.expand_values(&expansion, heads, &device.attend(&queries, &attention)?)?])
+    }
+
+    fn sparse_attention(&mut self) -> Result<Vec<Buffer>> {
+        let pages = [Arc::new(self.buffer(PAGE_ROWS, 15)?), Arc::new(self.buffer(PAGE_ROWS, 15)?)];
+        let attention = Attention { pages: &pages, len: 300, key: 0..9, value: 0..7, scale: 0.7, causal: true };
+        let [queries, index_queries, weights] = [self.buffer(2, 18)?, self.buffer(2, 18)?, self.buffer(2, 3)?];
+        Ok(vec![self.device.attend_sparse(&queries, &attention, &Index::new(&index_queries, &weights, 9..15, 40))?])
     }
 
     fn kda(&mut self) -> Result<Vec<Buffer>> {
@@ -153,11 +163,12 @@ impl Portable {
     pub(super) fn check(&self) -> Result<()> {
         self.check_primitives()?;
         type Trial = fn(&mut Maker) -> Result<Vec<Buffer>>;
-        let trials: [(&str, Trial); 5] = [
+        let trials: [(&str, Trial); 6] = [
             ("products", |maker| maker.products()),
             ("experts", |maker| maker.experts()),
             ("norms and mixtures", |maker| maker.rows()),
             ("attention", |maker| maker.attention()),
+            ("sparse attention", |maker| maker.sparse_attention()),
             ("KDA", |maker| maker.kda()),
         ];
         let scalar = Cpu::with_subnormals(Some(Isa::Scalar), Some(1), Subnormals::Flush)?;

@@ -18,6 +18,7 @@ mod native;
 mod operations;
 mod products;
 mod queue;
+mod sparse;
 #[cfg(not(target_os = "macos"))]
 mod spirv;
 #[cfg(test)]

@@ -9,8 +9,8 @@ use super::kernels::Kernel;
 use super::{Portable, Result, Rows, bits, len, span};
 use crate::card::{Card, Sharing, lock};
 use crate::{
-    Activation, Attention, Buffer, Device, ExpertRows, Kda, KdaInputs, KdaState, LatentHeads, Matrix, Mlp, PAGE_ROWS,
-    Pairing, Pin, Router, Routes,
+    Activation, Attention, Buffer, Device, ExpertRows, Gelu, Index, Kda, KdaInputs, KdaState, LatentHeads, Matrix, Mlp,
+    PAGE_ROWS, Pairing, Pin, Router, Routes,
 };
 
 /// As in `sources.wgsl`.
@@ -141,6 +141,10 @@ impl Device for Portable {
         self.for_each(Kernel::Gate, len(gate), &[&self.writable(x)?, &span(gate)], &[])
     }
 
+    fn gelu(&self, x: &mut Buffer, kind: Gelu) -> Result<()> {
+        self.for_each(Kernel::Gelu, len(x), &[&self.writable(x)?], &[usize::from(kind == Gelu::Exact)])
+    }
+
     fn mix(&self, sources: &[&Buffer], norm: &Matrix, projection: &Matrix, epsilon: f32) -> Result<Buffer> {
         let (norm, projection) = (self.small(norm)?, self.small(projection)?);
         let (out, shares) = (self.blank(sources[0].rows(), len(&norm))?, self.blank(sources[0].rows(), sources.len())?);
@@ -221,6 +225,10 @@ impl Device for Portable {
 
     fn attend(&self, queries: &Buffer, attention: &Attention) -> Result<Buffer> {
         self.attention(queries, attention)
+    }
+
+    fn attend_sparse(&self, queries: &Buffer, attention: &Attention, index: &Index) -> Result<Buffer> {
+        crate::sparse::attend(self, queries, attention, index, |block| self.gather_selected(block))
     }
 
     fn kda_scan(&self, kda: &Kda, inputs: &KdaInputs, state: &KdaState) -> Result<(Buffer, Buffer)> {

@@ -5,6 +5,7 @@ mod definition;
 mod kda;
 mod products;
 mod rows;
+mod sparse;
 mod support;
 
 #[test]

@@ -1,4 +1,4 @@
-use deltafin_kernels::{Cpu, Device, Format, Pairing, Rotation, Router, best_token, log_sum_exp};
+use deltafin_kernels::{Cpu, Device, Format, Gelu, Pairing, Rotation, Router, best_token, log_sum_exp};
 use fastrand::Rng;
 
 use crate::definition::{self, real_dot, sigmoid, softmax_mean};
@@ -34,6 +34,21 @@ fn norms_gates_and_mixtures_follow_their_formulas() {
         let score = |source: &[f32]| real_dot(&probe, &normed(source, &weight));
         let real = a.chunks(width).zip(b.chunks(width)).flat_map(|(a, b)| softmax_mean(&[score(a), score(b)], &[a, b]));
         assert_close(&ours, &Vec::from_iter(real));
+    }
+}
+
+#[test]
+fn each_kind_of_gelu_is_its_own_on_every_device() {
+    let mut inputs = vec![-3.0, 1.0];
+    inputs.extend(values(&mut Rng::with_seed(5), 1031).iter().map(|value| 8.0 * value));
+    for (kind, known) in [(Gelu::Exact, [-0.004_049_694, 0.841_344_746]), (Gelu::Tanh, [-0.003_637_392, 0.841_191_991])]
+    {
+        let ours = Devices::all().agree(|device| {
+            let mut x = device.upload(&inputs, inputs.len()).unwrap();
+            device.gelu(&mut x, kind).unwrap();
+            x
+        });
+        assert_close(&ours[..2], &known);
     }
 }
 

@@ -1,10 +1,10 @@
 //! The requests that one body makes of the model: for each prompt, as many as it asks for, each with a seed of its own.
 
 use deltafin_engine::{Admitted, Request, SeedClaim};
-use deltafin_text::Outline;
+use deltafin_text::{Image, Outline};
 use serde_json::Value;
 
-use super::{Body, shaping};
+use super::{Body, images, shaping};
 use crate::app::App;
 use crate::dialect::{Endpoint, Prompts};
 use crate::error::ApiError;
@@ -44,11 +44,14 @@ impl Choices {
             let tokens = prompt.ids.len();
             let admitted = app.served.admit(shaping::request(app, body, prompt, &prompts)?);
             let admitted = admitted.map_err(|refusal| endpoint.refuse_prompt(&param, tokens, &refusal))?;
+            images::check_memory(app, prompts.outline.images())?;
+            let admitted = admitted.with_images(prompts.outline.images())?;
             firsts.push(shaping::with_endings(admitted, body, &prompts));
         }
         check_echo(&firsts, per_prompt)?;
-        let bytes = per_prompt * firsts.iter().map(|admitted| bytes_of(admitted.request())).sum::<usize>();
-        if per_prompt > 1 {
+        let files: usize = prompts.outline.images().iter().map(Image::file_bytes).sum();
+        let bytes = files + per_prompt * firsts.iter().map(|admitted| bytes_of(admitted.request())).sum::<usize>();
+        if per_prompt > 1 || files > 0 {
             app.allowance.waiting.check(bytes, "holding the choices of")?;
         }
 

@@ -3,6 +3,7 @@
 mod body;
 mod choices;
 mod cost;
+mod images;
 mod shaping;
 mod surrogates;
 pub mod tokens;
@@ -26,13 +27,16 @@ pub struct ValidatedRequest {
 /// The memory that [`prepare`] may take for a body, if the server has that much.
 pub fn parsing_cost(app: &App, bytes: &[u8]) -> Result<usize, ApiError> {
     let mut cost = cost::of_parsing(bytes)?;
-    let refers = |text: &&str| text.contains("\"previous_response_id\"") || text.contains("\"item_reference\"");
-    if let Some(text) = str::from_utf8(bytes).ok().filter(refers) {
+    let text = str::from_utf8(bytes).unwrap_or_default();
+    let mut has_images = images::may_have_images(app, text);
+    if text.contains("\"previous_response_id\"") || text.contains("\"item_reference\"") {
         app.allowance.parsing.check(cost, "parsing")?;
-        let input = app.responses.input_of(text).unwrap_or_default();
-        cost = cost.max(cost::of_parsing(input.join(",").as_bytes())?);
+        let input = app.responses.input_of(text).unwrap_or_default().join(",");
+        cost = cost.max(cost::of_parsing(input.as_bytes())?);
+        has_images |= images::may_have_images(app, &input);
     }
-    app.allowance.parsing.check(cost, "parsing").map(|()| cost)
+    app.allowance.parsing.check(cost, "parsing")?;
+    Ok(if has_images { app.allowance.parsing.bytes } else { cost })
 }
 
 /// Tokenises, so it must not run on an async thread.

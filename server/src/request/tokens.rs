@@ -32,7 +32,7 @@ pub fn tokenize(app: &App, bytes: &[u8]) -> Result<Json<Tokenized>, ApiError> {
         (Some(text), true) => encode(app, "prompt", text, Specials::Allowed, MAX_TOKENS)?,
         (None, false) => {
             let chat = read_chat(app, Dialect::ChatCompletions, &body, &body.text()?)?;
-            app.served.codec.render_up_to(&chat, MAX_TOKENS)?.ids
+            app.served.codec.render_with_outline(&chat, MAX_TOKENS)?.0.ids
         }
         _ => return Err(ApiError::invalid("send either `prompt` or `messages`").with_param("prompt")),
     };

@@ -22,9 +22,11 @@ use request::{Answer, Failure};
 use token::Token;
 
 pub const K3_REPO: &str = "moonshotai/Kimi-K3";
+pub const K31_REPO: &str = "moonshotai/Kimi-K3.1-Pro";
 pub const DSPARK_REPO: &str = "Inferact/Kimi-K3-DSpark";
 pub const QWEN_REPOS: [&str; 2] = ["Qwen/Qwen3-0.6B-Base", "Qwen/Qwen3-1.7B-Base"];
-const PINNED: [(&str, &str); 4] = [
+const PINNED: [(&str, &str); 5] = [
+    (K31_REPO, "d9e99b0792a5e93b78ea9bea62a68167e36ddd9e"),
     (K3_REPO, "c5d1dd4c428bd1ce8b88c5044f3b6ccde9e3b721"),
     (DSPARK_REPO, "cf6b8244620e7ea4b0651d214f28e89eac75bed6"),
     (QWEN_REPOS[0], "da87bfb608c14b7cf20ba1ce41287e8de496c0cd"),

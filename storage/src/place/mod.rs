@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::catalog::{Copies, Kind, any_copy, drive_of, each_copy, loose_copy};
 use crate::read::Access;
 use crate::residency::Home;
+use crate::store::has_experts;
 use crate::{
     Catalog, Progress, Residency, Result, StorageError, Store, Usage, Weights, checksums, files, legacy, records,
 };
@@ -43,8 +44,7 @@ fn drives(copies: Copies) -> Drives {
 /// The user's own model folder, and folders of experts that another program filled, are left as they are.
 fn may_write(store: &Store, drive: usize) -> bool {
     let folder = &store.drives[drive];
-    let has_experts = || files::names(&folder.path).any(|name| name.starts_with('L') && name.ends_with(".bin"));
-    folder.is_ours || drive > 0 && legacy::loose_folders(&folder.path).is_none() && !has_experts()
+    folder.is_ours || drive > 0 && legacy::loose_folders(&folder.path).is_none() && !has_experts(&folder.path)
 }
 
 impl<'a> Placement<'a> {

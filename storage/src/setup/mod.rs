@@ -11,17 +11,20 @@ use std::sync::{Mutex, PoisonError};
 use sha2::{Digest, Sha256};
 
 use crate::catalog::{Kind, drive_of, each_copy, loose_copy};
-use crate::checkpoint::{INDEX, ONLY_SHARD, saved_header, shards_in_index};
+use crate::checkpoint::{INDEX, ONLY_SHARD, listed_shards, saved_header, shards_in_index};
 use crate::header::MAX_HEADER_BYTES;
 use crate::inspect::Summer;
 use crate::records::{self, Install, Published, Record, Remembered};
-use crate::store::is_mounted;
+use crate::store::{is_mounted, refuse_the_other_kimi};
 use crate::{Catalog, Config, Progress, Repo, Result, StorageError, Store, checksums, files, hub, macos};
 pub use warming::Warming;
 
 const CONFIG: &str = "config.json";
-const SMALL_FILES: [&str; 8] = [
+/// A model that lacks it is text only.
+const PREPROCESSOR: &str = "preprocessor_config.json";
+const SMALL_FILES: [&str; 9] = [
     CONFIG,
+    PREPROCESSOR,
     INDEX,
     "generation_config.json",
     "tokenizer_config.json",
@@ -32,8 +35,6 @@ const SMALL_FILES: [&str; 8] = [
 ];
 const MAX_SMALL_FILE_BYTES: u64 = 1 << 30;
 const MAX_SHARDS: usize = 4096;
-/// K3's last two shards hold only these.
-const NOT_TEXT: [&str; 2] = ["vision_tower.", "mm_projector."];
 const SURVEYORS: usize = 8;
 
 pub struct Setup {
@@ -44,12 +45,26 @@ pub struct Setup {
     install: Install,
     /// Whether an install that had ended is gone over, to mend what has been damaged since.
     pub is_repair: bool,
+    /// Whether such an install lacks only the vision tower, so that nothing else is fetched or read.
+    is_top_up: bool,
     /// Whether the record of checksums was damaged, so that all that is there must be read again.
     has_lost_sums: bool,
     small: Vec<(String, Published, Option<Vec<u8>>)>,
     /// Each with the folder that it goes to.
     shards: Vec<(String, Published, usize)>,
     _lock: Option<File>,
+}
+
+/// K3's last two shards hold only such tensors.
+fn is_of_the_tower(tensor: &str) -> bool {
+    tensor.starts_with("vision_tower.") || tensor.starts_with("mm_projector.")
+}
+
+/// The config of an install that lacks the vision tower, if the hub has that.
+fn config_without_tower(repo: &Repo, folder: &Path, install: &Install) -> Result<Option<Config>> {
+    let is_of_use = |config: &Config| config.has("vision_config") && !install.files.contains_key(PREPROCESSOR);
+    let Some(config) = Config::open(folder).ok().filter(is_of_use) else { return Ok(None) };
+    Ok(repo.about(PREPROCESSOR)?.map(|_| config))
 }
 
 fn small_file(repo: &Repo, name: &str, file: &Published) -> Result<Vec<u8>> {
@@ -92,18 +107,21 @@ impl Setup {
     ) -> std::result::Result<Self, E> {
         let before = Install::load(folder)?;
         let mut repo = Repo::new(name, before.as_ref().map(|install| &*install.revision))?;
-        let config = repo.config()?;
-        accept(&config)?;
         let before = before.unwrap_or(Install { streams: true, ..Install::default() });
         // A full install is never cut back to a streaming one.
+        let streams = streams && (before.streams || !before.complete);
+        let is_again = before.complete && before.streams == streams;
+        let own_config = if is_again { config_without_tower(&repo, folder, &before)? } else { None };
+        let is_top_up = own_config.is_some();
+        let config = own_config.map_or_else(|| repo.config(), Ok)?;
+        accept(&config)?;
         let install = Install {
             repo: name.into(),
             revision: repo.revision.clone(),
-            streams: streams && (before.streams || !before.complete),
+            streams,
             complete: false,
             files: before.files,
         };
-        let is_repair = before.complete && before.streams == install.streams;
 
         let remembered = Remembered::load(folder)?.unwrap_or_default().drives;
         let (remembered, absent): (Vec<_>, Vec<_>) = remembered.into_iter().partition(|drive| is_mounted(drive));
@@ -112,6 +130,7 @@ impl Setup {
             let resolve = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
             folders.extend(Some(drive).filter(|drive| folders.iter().all(|known| resolve(known) != resolve(drive))));
         }
+        folders[1..].iter().try_for_each(|drive| refuse_the_other_kimi(drive, &config))?;
         let is_lost = |name: &String| folders.iter().all(|folder| !folder.join(name).exists());
         let lacks_files = before.streams || install.files.keys().any(is_lost) || !before.complete;
         if let Some(drive) = absent.first().filter(|_| lacks_files) {
@@ -127,7 +146,8 @@ impl Setup {
             config,
             folders,
             install,
-            is_repair,
+            is_repair: is_again && !is_top_up,
+            is_top_up,
             has_lost_sums: false,
             small: Vec::new(),
             shards: Vec::new(),
@@ -139,15 +159,19 @@ impl Setup {
 
     fn list_files(&mut self) -> Result<()> {
         let repo = &self.repo;
-        let found = files::in_parallel(&SMALL_FILES, SURVEYORS, |&name| {
+        let wanted = if self.is_top_up { &[PREPROCESSOR][..] } else { &SMALL_FILES };
+        let found = files::in_parallel(wanted, SURVEYORS, |&name| {
             Ok(repo.about(name)?.map(|(file, _)| (name.to_owned(), file, None)))
         })?;
         self.small = found.into_iter().flatten().collect();
         let mut names = vec![ONLY_SHARD.to_owned()];
-        if let Some((_, file, content)) = self.small.iter_mut().find(|(name, ..)| name == INDEX) {
+        let sees = self.small.iter().any(|(name, ..)| name == PREPROCESSOR);
+        if self.is_top_up {
+            names = listed_shards(&self.folders[0], is_of_the_tower)?.unwrap_or_default();
+        } else if let Some((_, file, content)) = self.small.iter_mut().find(|(name, ..)| name == INDEX) {
             let json = String::from_utf8_lossy(content.insert(small_file(repo, INDEX, file)?));
-            let is_text = |tensor: &str| !NOT_TEXT.iter().any(|prefix| tensor.starts_with(prefix));
-            names = shards_in_index(&Path::new(&repo.name).join(INDEX), json.trim_start_matches('\u{feff}'), is_text)?;
+            let is_used = |tensor: &str| sees || !is_of_the_tower(tensor);
+            names = shards_in_index(&Path::new(&repo.name).join(INDEX), json.trim_start_matches('\u{feff}'), is_used)?;
         }
         if names.len() > MAX_SHARDS || !names.iter().all(|name| hub::is_plain(name) && name.ends_with(".safetensors")) {
             return Err(
@@ -168,6 +192,10 @@ impl Setup {
 
     pub fn streams(&self) -> bool {
         self.install.streams
+    }
+
+    pub fn is_top_up(&self) -> bool {
+        self.is_top_up
     }
 
     /// Writes all but the weights, and gives the store that they will be in.
@@ -234,6 +262,10 @@ impl Setup {
             target.fetch(home, progress)?;
             let mut install = install.lock().unwrap_or_else(PoisonError::into_inner);
             install.files.insert(name.clone(), file.clone());
+            // A top-up is recorded only at its end, so that one which is cut short is still known for one.
+            if self.is_top_up {
+                return Ok(());
+            }
             Install { complete: is_in_use, streams: is_in_use && !self.is_repair, ..install.clone() }.save(home)
         };
         if !self.install.streams {
@@ -245,7 +277,8 @@ impl Setup {
         Install { complete: true, ..install.into_inner().unwrap_or_else(PoisonError::into_inner) }.save(home)?;
 
         // What a streaming install had fetched is in the shards now.
-        for piece in (0..catalog.pieces.len()).filter(|_| is_in_use && !self.is_repair && !self.install.streams) {
+        let was_streaming = is_in_use && !self.is_repair && !self.is_top_up && !self.install.streams;
+        for piece in (0..catalog.pieces.len()).filter(|_| was_streaming) {
             std::fs::remove_file(catalog.loose_path(piece, 0)).ok();
         }
         Ok(())

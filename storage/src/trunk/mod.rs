@@ -15,7 +15,7 @@ use deltafin_kernels::{Device, Format, Matrix};
 use crate::catalog::{Kind, Part, Stored};
 use crate::read::{Readers, Slabs, release_heap, slab_len};
 use crate::residency::Home;
-use crate::{Residency, Result, StorageError, Weight};
+use crate::{Occasional, Residency, Result, StorageError, Weight};
 pub(crate) use packing::{USUAL_SAVING, sample_saving};
 use ring::Ring;
 pub(crate) use rows::ROW_CACHE_BYTES;
@@ -181,6 +181,12 @@ impl Trunk {
             (&Held::Streamed(place), Some(mut ring)) => ring.lease(place),
             _ => panic!("a table is lent only by the row"),
         }
+    }
+
+    /// Reads them from the drives.
+    pub fn read<const N: usize>(&self, tensors: [Occasional; N]) -> Result<[Matrix; N]> {
+        let bytes = self.readers.read(&tensors.map(|tensor| Part { piece: tensor.piece, run: 0 }))?;
+        Ok(std::array::from_fn(|index| tensors[index].stored.matrix(&bytes[index..=index])))
     }
 
     /// A weight that is neither streamed nor a table. Unlike a lease, it may be looked at out of turn.

@@ -1,6 +1,7 @@
 //! Reads a request of OpenAI's chat completions.
 
 use super::body::Body;
+use super::content::Parts;
 use super::field::Field;
 use super::thinking::Controls;
 use super::{Chat, Dialect, Message, PastCall, ResponseFormat, Role, ToolChoice, content};
@@ -71,9 +72,9 @@ fn message(body: &Body, field: &Field) -> Result<Message, ChatError> {
         }
         _ => return Err(role_name.refuse("must be system, developer, user, assistant or tool")),
     };
-    let mut parts = content::texts(body, &field.member("content")?)?;
-    parts.extend(text("refusal")?);
-    let mut message = Message { name: text("name")?, ..Message::new(role, parts, &field.path) };
+    let mut parts = Parts::read(body, &field.member("content")?)?;
+    parts.texts.extend(text("refusal")?);
+    let mut message = Message { name: text("name")?, ..Message::of_parts(role, parts, &field.path)? };
     content::mark(&mut message, field.value, field.value.get("content"));
     Ok(message)
 }

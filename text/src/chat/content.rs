@@ -2,29 +2,54 @@
 
 use super::body::Body;
 use super::field::Field;
-use super::{Chat, Message, PastCall, ResponseFormat, ToolChoice};
+use super::{Chat, Message, PastCall, ResponseFormat, ToolChoice, images};
 use crate::ChatError;
+use crate::image::ImageFile;
 use crate::json::{Json, Style};
 
-/// A string, or a list of text parts.
-pub fn texts(body: &Body, field: &Field) -> Result<Vec<String>, ChatError> {
-    match field.value {
-        Json::String(text) => Ok(vec![text.clone()]),
-        Json::Array(_) | Json::Null => body.parts(field)?.iter().map(part).collect(),
-        _ => Err(field.refuse("must be a string or an array of text parts")),
+#[derive(Default)]
+pub struct Parts {
+    pub texts: Vec<String>,
+    /// Each with the index of the empty text that stands for it.
+    pub images: Vec<(usize, ImageFile)>,
+}
+
+impl Parts {
+    /// A string, or a list of parts.
+    pub fn read(body: &Body, field: &Field) -> Result<Self, ChatError> {
+        let mut parts = Self::default();
+        match field.value {
+            Json::String(text) => parts.texts.push(text.clone()),
+            Json::Array(_) | Json::Null => body.parts(field)?.iter().try_for_each(|part| parts.push(part))?,
+            _ => return Err(field.refuse("must be a string or an array of parts")),
+        }
+        Ok(parts)
+    }
+
+    pub fn push(&mut self, part: &Field) -> Result<(), ChatError> {
+        if let Some(file) = images::read(part)? {
+            self.images.push((self.texts.len(), file));
+            self.texts.push(String::new());
+            return Ok(());
+        }
+        let key = if part.member("type")?.optional_text()? == Some("refusal") { "refusal" } else { "text" };
+        let text = part.member(key)?.optional_text()?;
+        self.texts
+            .push(text.ok_or_else(|| part.refuse("has no `text`, and only text and images are supported"))?.into());
+        Ok(())
+    }
+
+    pub fn only_texts(self) -> Result<Vec<String>, ChatError> {
+        match self.images.first() {
+            Some((_, file)) => Err(ChatError::new(&file.path, "is an image, which only a user or a tool can send")),
+            None => Ok(self.texts),
+        }
     }
 }
 
-pub fn part(field: &Field) -> Result<String, ChatError> {
-    let kind = field.member("type")?.optional_text()?;
-    let key = if kind == Some("refusal") { "refusal" } else { "text" };
-    match (kind, field.member(key)?.optional_text()?) {
-        (Some("image" | "image_url" | "input_image"), _) => {
-            Err(field.refuse("is an image, and only text is supported; remove it"))
-        }
-        (_, Some(text)) => Ok(text.into()),
-        (_, None) => Err(field.refuse("has no `text`, and only text parts are supported")),
-    }
+/// A string, or a list of text parts.
+pub fn texts(body: &Body, field: &Field) -> Result<Vec<String>, ChatError> {
+    Parts::read(body, field)?.only_texts()
 }
 
 /// Takes over the `cache_control` of the message as it was sent, and of its `parts`.

@@ -1,6 +1,7 @@
 //! Reads a request of Anthropic's Messages API.
 
 use super::body::Body;
+use super::content::Parts;
 use super::field::Field;
 use super::thinking::Controls;
 use super::{Chat, Dialect, Message, Role, ToolChoice, content};
@@ -65,35 +66,35 @@ fn conversation(body: &Body, chat: &mut Chat, field: &Field) -> Result<(), ChatE
     if last.member("role")?.text()? == "assistant" { chat.continue_last_message(&last.path) } else { Ok(()) }
 }
 
-/// Its results, and then its text.
+/// Its results, and then its text and images.
 fn user_turn(body: &Body, blocks: &Field, path: &str) -> Result<Vec<Message>, ChatError> {
     let mut turn = Vec::new();
-    let mut parts = Vec::new();
+    let mut parts = Parts::default();
     match blocks.value {
-        Json::String(text) => parts.push(text.clone()),
+        Json::String(text) => parts.texts.push(text.clone()),
         _ => {
             for block in body.parts(blocks)? {
                 if block.member("type")?.text()? == "tool_result" {
                     let role = Role::result(Some(block.member("tool_use_id")?.text()?));
-                    turn.push(Message::new(role, content::texts(body, &block.member("content")?)?, &block.path));
+                    turn.push(Message::of_parts(role, Parts::read(body, &block.member("content")?)?, &block.path)?);
                 } else {
-                    parts.push(content::part(&block)?);
+                    parts.push(&block)?;
                 }
             }
         }
     }
-    if turn.is_empty() || !parts.is_empty() {
-        turn.push(Message::new(Role::User, parts, path));
+    if turn.is_empty() || !parts.texts.is_empty() {
+        turn.push(Message::of_parts(Role::User, parts, path)?);
     }
     Ok(turn)
 }
 
 fn assistant_turn(body: &Body, blocks: &Field, path: &str) -> Result<Message, ChatError> {
     let mut reasoning = String::new();
-    let mut parts = Vec::new();
+    let mut parts = Parts::default();
     let mut calls = Vec::new();
     match blocks.value {
-        Json::String(text) => parts.push(text.clone()),
+        Json::String(text) => parts.texts.push(text.clone()),
         _ => {
             for block in body.parts(blocks)? {
                 match block.member("type")?.text()? {
@@ -106,12 +107,12 @@ fn assistant_turn(body: &Body, blocks: &Field, path: &str) -> Result<Message, Ch
                             &block.member("input")?,
                         )?);
                     }
-                    _ => parts.push(content::part(&block)?),
+                    _ => parts.push(&block)?,
                 }
             }
         }
     }
-    Ok(Message::new(Role::Assistant { reasoning, calls }, parts, path))
+    Message::of_parts(Role::Assistant { reasoning, calls }, parts, path)
 }
 
 fn tool(tool: Field) -> Result<(Json, String), ChatError> {

@@ -5,6 +5,7 @@ mod completions;
 mod content;
 mod effort;
 mod field;
+mod images;
 mod messages;
 mod responses;
 mod thinking;
@@ -14,8 +15,10 @@ use std::collections::HashMap;
 pub use effort::Effort;
 
 use crate::ChatError;
+use crate::image::ImageFile;
 use crate::json::Json;
 use body::Body;
+use content::Parts;
 
 /// The name of a result whose call is no longer in the conversation.
 const UNKNOWN_TOOL: &str = "unknown";
@@ -64,6 +67,8 @@ pub(crate) struct Message {
     pub name: Option<String>,
     /// The text parts; a plain string is one.
     pub content: Vec<String>,
+    /// Each with the index of the empty part that stands for it.
+    pub images: Vec<(usize, ImageFile)>,
     /// Where it stands in the request.
     pub path: String,
     /// Whether the client expects later requests to share all up to its end.
@@ -129,7 +134,15 @@ impl Begun<'_> {
 
 impl Message {
     fn new(role: Role, content: Vec<String>, path: &str) -> Self {
-        Self { role, name: None, content, path: path.into(), has_cache_mark: false, parts_after_mark: None }
+        let (images, path) = (Vec::new(), path.into());
+        Self { role, name: None, content, images, path, has_cache_mark: false, parts_after_mark: None }
+    }
+
+    fn of_parts(role: Role, parts: Parts, path: &str) -> Result<Self, ChatError> {
+        match role {
+            Role::User | Role::Tool { .. } => Ok(Self { images: parts.images, ..Self::new(role, parts.texts, path) }),
+            _ => Ok(Self::new(role, parts.only_texts()?, path)),
+        }
     }
 }
 
@@ -158,6 +171,17 @@ impl Chat {
     /// A conversation of one user message.
     pub fn user(text: impl Into<String>) -> Self {
         Self::of(Dialect::ChatCompletions, vec![Message::new(Role::User, vec![text.into()], "messages[0]")])
+    }
+
+    /// The same, with images before the text. Each is a file's name and its bytes.
+    pub fn user_with_images(text: impl Into<String>, images: Vec<(String, Vec<u8>)>) -> Self {
+        let mut chat = Self::user(text);
+        let message = &mut chat.messages[0];
+        for (index, (path, bytes)) in images.into_iter().enumerate() {
+            message.content.insert(index, String::new());
+            message.images.push((index, ImageFile { path, bytes: bytes.into() }));
+        }
+        chat
     }
 
     /// Reads the fields of a chat completions request that shape the prompt, as Moonshot's encoder does, and ignores the
@@ -268,6 +292,10 @@ impl Chat {
             }
             _ => None,
         }
+    }
+
+    pub(crate) fn images(&self) -> impl Iterator<Item = &ImageFile> {
+        self.messages.iter().flat_map(|message| &message.images).map(|(_, file)| file)
     }
 
     /// Anywhere in the chat.

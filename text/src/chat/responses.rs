@@ -1,6 +1,7 @@
 //! Reads a request of OpenAI's Responses API.
 
 use super::body::Body;
+use super::content::Parts;
 use super::field::Field;
 use super::thinking::Controls;
 use super::{Chat, Dialect, Message, PastCall, Role, ToolChoice, content};
@@ -51,6 +52,7 @@ fn input(body: &Body, field: &Field, messages: &mut Vec<Message>) -> Result<(), 
 
 fn message(body: &Body, item: &Field) -> Result<Message, ChatError> {
     let texts = |key| content::texts(body, &item.member(key)?);
+    let parts = |key| Parts::read(body, &item.member(key)?);
     let assistant = |reasoning, calls| Role::Assistant { reasoning, calls };
     let kind = item.member("type")?;
     let (role, parts) = match kind.optional_text()? {
@@ -61,21 +63,21 @@ fn message(body: &Body, item: &Field) -> Result<Message, ChatError> {
                 "assistant" => assistant(String::new(), Vec::new()),
                 _ => return Err(item.member("role")?.refuse("must be system, developer, user or assistant")),
             };
-            (role, texts("content")?)
+            (role, parts("content")?)
         }
         Some("reasoning") => {
             let whole = texts("content")?.concat();
             let reasoning = if whole.is_empty() { texts("summary")?.join("\n\n") } else { whole };
-            (assistant(reasoning, Vec::new()), Vec::new())
+            (assistant(reasoning, Vec::new()), Parts::default())
         }
         Some("function_call") => {
             let call = content::call(&item.member("call_id")?, &item.member("name")?, &item.member("arguments")?)?;
-            (assistant(String::new(), vec![PastCall { name: full_name(item)?, ..call }]), Vec::new())
+            (assistant(String::new(), vec![PastCall { name: full_name(item)?, ..call }]), Parts::default())
         }
-        Some("function_call_output") => (Role::result(Some(item.member("call_id")?.text()?)), texts("output")?),
+        Some("function_call_output") => (Role::result(Some(item.member("call_id")?.text()?)), parts("output")?),
         Some(_) => return Err(kind.refuse("must be message, reasoning, function_call or function_call_output")),
     };
-    Ok(Message::new(role, parts, &item.path))
+    Message::of_parts(role, parts, &item.path)
 }
 
 /// What the model calls a function that may be in a namespace.

@@ -15,7 +15,7 @@ use crate::format::ChatFormat;
 use crate::guide::{Demands, Layout, Schemas};
 use crate::json::Json;
 use crate::output::{Syntax, Tags};
-use crate::{Chat, ChatError, Grammar, Outline, Prompt, TextError, Tokenizer};
+use crate::{Chat, ChatError, Grammar, Image, Outline, Prompt, TextError, Tokenizer};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Markers {
@@ -44,8 +44,14 @@ impl Markers {
 }
 
 impl ChatFormat for Markers {
-    fn render(&self, chat: &Chat, tokenizer: &Tokenizer, limit: usize) -> Result<(Prompt, Outline), ChatError> {
-        render::render(chat, tokenizer, *self, limit)
+    fn render(
+        &self,
+        chat: &Chat,
+        images: Vec<Image>,
+        tokenizer: &Tokenizer,
+        limit: usize,
+    ) -> Result<(Prompt, Outline), ChatError> {
+        render::render(chat, images, tokenizer, *self, limit)
     }
 
     fn thinks(&self) -> bool {

@@ -6,16 +6,18 @@ use super::writer::{Writer, Written};
 use super::{Markers, arguments};
 use crate::chat::{Begun, Message, PastCall, Role};
 use crate::json::Style;
-use crate::{Chat, ChatError, Effort, Grammar, Outline, Prompt, Tokenizer};
+use crate::{Chat, ChatError, Effort, Grammar, Image, Outline, Prompt, Tokenizer};
 
 pub fn render(
     chat: &Chat,
+    images: Vec<Image>,
     tokenizer: &Tokenizer,
     markers: Markers,
     limit: usize,
 ) -> Result<(Prompt, Outline), ChatError> {
     let mut out = Writer::new(tokenizer, markers);
     out.limit = limit;
+    out.expect(images);
     let thinking = chat.effort() != Effort::None;
     let mut outline = Outline::default();
 
@@ -33,9 +35,18 @@ pub fn render(
 
     let begun = chat.begun().unwrap_or(Begun { reasoning: "", content: &[], name: None });
     begin_reply(&mut out, begun, thinking)?;
-    let landmarks =
-        chat.landmarks().into_iter().map(|count| messages[count]).chain([after_tools]).chain(marked_parts).collect();
+    let between_messages = chat.landmarks().into_iter().map(|count| messages[count]).chain([after_tools]);
+    let landmarks = between_messages.chain(marked_parts).chain(before_a_question(chat, &out.images)).collect();
+    outline.images = out.images;
     Ok((Prompt::new(out.ids, opening(chat), landmarks), outline))
+}
+
+/// The end of the last image of the last user message, if text follows it. The next question may be about the same image.
+fn before_a_question(chat: &Chat, images: &[Image]) -> Option<usize> {
+    let message = chat.history().iter().rfind(|message| matches!(message.role, Role::User))?;
+    let (index, file) = message.images.last()?;
+    let image = images.iter().rfind(|image| image.path() == file.path)?;
+    message.content[*index..].iter().any(|part| !part.is_empty()).then_some(image.span.end)
 }
 
 pub fn opening(chat: &Chat) -> Grammar {
@@ -73,11 +84,11 @@ struct Ends {
 /// A system or user message. Notes where a mark inside it stands.
 fn spoken(out: &mut Writer, role: &str, message: &Message, marks: &mut Vec<usize>) -> Written {
     let marked = message.parts_after_mark.and_then(|after| message.content.len().checked_sub(after));
-    let (before, after) = message.content.split_at(marked.unwrap_or(0));
+    let split = marked.unwrap_or(0);
     out.message(&speaker(role, message.name.as_deref()), |out| {
-        out.parts(before)?;
+        out.content(message, 0..split)?;
         marks.extend(marked.map(|_| out.ids.len()));
-        out.parts(after)
+        out.content(message, split..message.content.len())
     })
 }
 
@@ -106,7 +117,7 @@ fn conversation(
                 for ToolResult { tool, index, message } in open_calls.answer(run)? {
                     outline.begin(out.ids.len(), &message.path);
                     let attributes = [("role", "tool"), ("tool", tool), ("index", &index.to_string())];
-                    out.message(&attributes, |out| out.parts(&message.content))?;
+                    out.message(&attributes, |out| out.content(message, 0..message.content.len()))?;
                 }
             }
         }

@@ -19,7 +19,7 @@ use crate::format::ChatFormat;
 use crate::guide::{Demands, Layout, Schemas};
 use crate::json::Json;
 use crate::output::Syntax;
-use crate::{Chat, ChatError, Grammar, Outline, Prompt, TextError, Tokenizer, files};
+use crate::{Chat, ChatError, Grammar, Image, Outline, Prompt, TextError, Tokenizer, files};
 use calls::Family;
 use jinja::Jinja;
 
@@ -54,7 +54,13 @@ impl ChatTemplate {
 }
 
 impl ChatFormat for ChatTemplate {
-    fn render(&self, chat: &Chat, tokenizer: &Tokenizer, limit: usize) -> Result<(Prompt, Outline), ChatError> {
+    fn render(
+        &self,
+        chat: &Chat,
+        _: Vec<Image>,
+        tokenizer: &Tokenizer,
+        limit: usize,
+    ) -> Result<(Prompt, Outline), ChatError> {
         render::render(chat, tokenizer, self, limit)
     }
 

@@ -4,6 +4,7 @@ mod files;
 mod goldens;
 mod granite;
 mod guides;
+mod images;
 mod k3_files;
 mod markup;
 mod parser;

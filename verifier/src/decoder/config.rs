@@ -17,12 +17,18 @@ pub enum Family {
     Llama,
     /// Llama with a norm on each head's query and key.
     Qwen3,
+    /// Qwen3 with routed experts.
+    Qwen3Moe,
 }
 
-#[derive(Clone, Copy)]
 pub struct Routing {
     pub experts: usize,
     pub per_row: usize,
+    pub inner: usize,
+    /// Whether the chosen experts' weights sum to one. If not, they keep their shares of a softmax over all.
+    pub renormalises: bool,
+    /// Those that have an ordinary MLP instead.
+    pub dense_layers: Vec<usize>,
 }
 
 pub struct Factors {
@@ -33,6 +39,7 @@ pub struct Factors {
 }
 
 pub struct Dims {
+    pub family: Family,
     pub layers: usize,
     pub hidden: usize,
     pub inner: usize,
@@ -72,8 +79,10 @@ impl Dims {
         }
         let plain = Factors { embedding: 1.0, scores: 1.0 / (head_width as f32).sqrt(), residual: 1.0, logits: 1.0 };
         let is_granite = family == Family::GraniteMoe;
+        let layers = config.within("num_hidden_layers", 1, MAX_LAYERS)?;
         Ok(Self {
-            layers: config.within("num_hidden_layers", 1, MAX_LAYERS)?,
+            family,
+            layers,
             hidden,
             inner: config.size("intermediate_size")?,
             vocab: config.size("vocab_size")?,
@@ -81,11 +90,15 @@ impl Dims {
             heads,
             groups,
             head_width,
-            normed_heads: family == Family::Qwen3,
+            normed_heads: matches!(family, Family::Qwen3 | Family::Qwen3Moe),
             epsilon: config.positive("rms_norm_eps")? as f32,
             rotation: rotation(config, head_width)?,
             tied_head: config.flag("tie_word_embeddings")?,
-            routing: is_granite.then(|| granite_routing(config)).transpose()?,
+            routing: match family {
+                Family::GraniteMoe => Some(granite_routing(config)?),
+                Family::Qwen3Moe => Some(qwen_routing(config, layers)?),
+                Family::Llama | Family::Qwen3 => None,
+            },
             factors: if is_granite { granite_factors(config)? } else { plain },
         })
     }
@@ -93,7 +106,23 @@ impl Dims {
 
 fn granite_routing(config: &Config) -> Result<Routing> {
     let experts = config.size("num_local_experts")?;
-    Ok(Routing { experts, per_row: config.within("num_experts_per_tok", 1, experts)? })
+    let per_row = config.within("num_experts_per_tok", 1, experts)?;
+    let inner = config.size("intermediate_size")?;
+    Ok(Routing { experts, per_row, inner, renormalises: true, dense_layers: Vec::new() })
+}
+
+fn qwen_routing(config: &Config, layers: usize) -> Result<Routing> {
+    // Newer versions of transformers save the second name.
+    let experts = config.size(if config.has("num_local_experts") { "num_local_experts" } else { "num_experts" })?;
+    let step = if config.has("decoder_sparse_step") { config.size("decoder_sparse_step")? } else { 1 };
+    let listed = if config.has("mlp_only_layers") { config.counts("mlp_only_layers")? } else { Vec::new() };
+    Ok(Routing {
+        experts,
+        per_row: config.within("num_experts_per_tok", 1, experts)?,
+        inner: config.size("moe_intermediate_size")?,
+        renormalises: config.flag("norm_topk_prob")?,
+        dense_layers: (0..layers).filter(|layer| listed.contains(layer) || !(layer + 1).is_multiple_of(step)).collect(),
+    })
 }
 
 fn granite_factors(config: &Config) -> Result<Factors> {

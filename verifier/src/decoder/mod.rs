@@ -1,5 +1,5 @@
-//! The standard pre-norm decoder: rotary grouped-query attention and SwiGLU. Granite MoE, Qwen3 and Llama
-//! are of this kind.
+//! The standard pre-norm decoder: rotary grouped-query attention and SwiGLU. Granite MoE, Qwen3, Qwen3-MoE
+//! and Llama are of this kind.
 
 mod config;
 
@@ -56,28 +56,39 @@ impl SelfAttention {
 
 enum FeedForward {
     Dense(MlpWeights),
-    Moe { router: Weight, experts: usize, per_row: usize },
+    Moe { router: Weight, experts: usize, per_row: usize, renormalises: bool },
 }
 
 impl FeedForward {
     fn declare(layer: &mut Module, index: usize, dims: &Dims) -> Result<Self> {
-        let Some(Routing { experts, per_row }) = dims.routing else {
+        let routing = dims.routing.as_ref().filter(|routing| !routing.dense_layers.contains(&index));
+        let Some(&Routing { experts: count, per_row, inner, renormalises, .. }) = routing else {
             return Ok(Self::Dense(layer.mlp("mlp", dims.hidden, dims.inner)?));
         };
-        let mut module = layer.child("block_sparse_moe");
-        let names = ["input_linear.weight", "output_linear.weight"].map(|name| module.name(name));
-        let shape = ExpertShape { layer: index, count: experts, per_row, width: dims.hidden, inner: dims.inner };
-        Ok(Self::Moe {
-            router: module.exact("router.layer", experts, dims.hidden)?,
-            experts: module.manifest.stacked_experts(shape, names)?,
-            per_row,
-        })
+        let shape = ExpertShape { layer: index, count, per_row, width: dims.hidden, inner };
+        let (router, experts) = if dims.family == Family::GraniteMoe {
+            let mut module = layer.child("block_sparse_moe");
+            let names = ["input_linear.weight", "output_linear.weight"].map(|name| module.name(name));
+            (module.exact("router.layer", count, dims.hidden)?, module.manifest.stacked_experts(shape, names)?)
+        } else {
+            let prefix = layer.name("mlp.experts");
+            (layer.exact("mlp.gate", count, dims.hidden)?, layer.manifest.separate_experts(shape, prefix)?)
+        };
+        Ok(Self::Moe { router, experts, per_row, renormalises })
     }
 
     /// `x: [rows, hidden]`
     fn route(&self, ops: Ops, x: &Buffer) -> Result<Option<Routes>> {
-        let &Self::Moe { router, per_row, .. } = self else { return Ok(None) };
-        Ok(Some(ops.device.route(&ops.linear(router, x)?, Router::Softmax, per_row)?))
+        let &Self::Moe { router, per_row, renormalises, .. } = self else { return Ok(None) };
+        let logits = ops.linear(router, x)?;
+        let mut routes = ops.device.route(&logits, Router::Softmax, per_row)?;
+        if !renormalises {
+            let all = ops.device.route(&logits, Router::Softmax, logits.width())?;
+            for (choice, (weight, &expert)) in routes.weights.iter_mut().zip(&routes.experts).enumerate() {
+                *weight = all.weights[choice / per_row * all.per_row + expert as usize];
+            }
+        }
+        Ok(Some(routes))
     }
 }
 
@@ -148,7 +159,7 @@ impl Architecture for Decoder {
     fn shape(&self) -> Shape {
         let dims = &self.dims;
         let attention = (2 * dims.heads + 4 * dims.groups) * dims.head_width;
-        let feed_forward = dims.routing.map_or(dims.hidden, |routing| routing.per_row * dims.hidden);
+        let feed_forward = dims.routing.as_ref().map_or(dims.hidden, |routing| routing.per_row * dims.hidden);
         Shape {
             vocab: dims.vocab,
             hidden: dims.hidden,
@@ -169,7 +180,6 @@ impl Architecture for Decoder {
         (4 * self.dims.layers * self.dims.heads * self.dims.head_width) as u64
     }
 
-    /// These models' trunks fit any card.
     fn embed(&self, ops: Ops, tokens: &[u32]) -> Result<Buffer> {
         let mut rows = ops.embed(self.embedding, tokens)?;
         ops.device.scale(&mut rows, self.dims.factors.embedding)?;

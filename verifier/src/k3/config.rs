@@ -6,6 +6,8 @@ use deltafin_storage::{Config, StorageError};
 type Result<T> = std::result::Result<T, StorageError>;
 
 const MAX_LAYERS: usize = 4096;
+/// Of the indexer's heads, and of their width.
+const MAX_INDEX_SIZE: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub struct KdaDims {
@@ -27,6 +29,41 @@ impl MlaDims {
     pub fn values_per_row(&self) -> usize {
         let heads = self.heads;
         heads.count * (heads.plain + 2 * (heads.shared + self.latent_rank + heads.value)) + 2 * self.query_rank
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct IndexDims {
+    pub heads: usize,
+    pub width: usize,
+    /// The positions that a token attends to.
+    pub count: usize,
+}
+
+impl IndexDims {
+    /// `None` for K3. With dense attention in its place, K3.1 would be another model.
+    fn read(whole: &Config, text: &Config, linear: &Config) -> Result<Option<Self>> {
+        if whole.text("model_type")? == "kimi_k3" {
+            let refusal = || text.complain("dsa_config", "is set, but only `model_type` kimi_k31 has an indexer");
+            return if text.has("dsa_config") { Err(refusal()) } else { Ok(None) };
+        }
+        let index = text.section("dsa_config")?;
+        if index.counts("dsa_layers")? != linear.counts("full_attn_layers")? {
+            return Err(index.complain("dsa_layers", "must be the same as `full_attn_layers`"));
+        }
+        index.require("index_k_norm_type", "layernorm")?;
+        index.require("index_rope_dim", 0)?;
+        index.require("index_topk_freq", 1)?;
+        Ok(Some(Self {
+            heads: index.within("index_num_heads", 1, MAX_INDEX_SIZE)?,
+            width: index.within("index_head_dim", 1, MAX_INDEX_SIZE)?,
+            count: index.size("index_topk")?,
+        }))
+    }
+
+    /// Its queries, weights and keys, and attention's means before they are stacked.
+    pub fn values_per_row(&self, mla: &MlaDims) -> usize {
+        (self.heads + 2) * (self.width + 1) + mla.heads.count * mla.latent_rank
     }
 }
 
@@ -53,10 +90,15 @@ pub struct Dims {
     pub activation: Activation,
     pub kda: KdaDims,
     pub mla: MlaDims,
+    pub index: Option<IndexDims>,
     pub moe: MoeDims,
 }
 
 impl Dims {
+    pub fn mla_layers(&self) -> usize {
+        self.layer_is_kda.iter().filter(|&&is_kda| !is_kda).count()
+    }
+
     pub fn read(whole: &Config) -> Result<Self> {
         let text = whole.section("text_config")?;
         let linear = text.section("linear_attn_config")?;
@@ -96,6 +138,7 @@ impl Dims {
                 decay_floor,
             },
             mla: MlaDims { heads, query_rank: text.size("q_lora_rank")?, latent_rank: text.size("kv_lora_rank")? },
+            index: IndexDims::read(whole, &text, &linear)?,
             moe: MoeDims {
                 experts,
                 per_row: text.within("num_experts_per_token", 2, experts)?,
@@ -143,10 +186,29 @@ fn layer_kinds(linear: &Config, layers: usize) -> Result<Vec<bool>> {
 }
 
 /// The fields of the released K3 that we read, for planning before anything is downloaded.
-pub fn released_config() -> Result<Config> {
-    let (mla, kda): (Vec<usize>, Vec<usize>) = (1..=93).partition(|layer| layer % 4 == 0 || *layer == 93);
+pub fn k3_config() -> Result<Config> {
+    released_config("kimi_k3", "null")
+}
+
+/// The same for K3.1 Pro.
+pub fn k31_config() -> Result<Config> {
+    let index = format!(
+        r#"{{"dsa_layers": {:?}, "index_topk": 2048, "index_num_heads": 32, "index_head_dim": 128,
+        "index_k_norm_type": "layernorm", "index_rope_dim": 0, "index_topk_freq": 1}}"#,
+        released_layers().0
+    );
+    released_config("kimi_k31", &index)
+}
+
+/// Those with latent attention and those with KDA, from 1.
+fn released_layers() -> (Vec<usize>, Vec<usize>) {
+    (1..=93).partition(|layer| layer % 4 == 0 || *layer == 93)
+}
+
+fn released_config(model_type: &str, index: &str) -> Result<Config> {
+    let (mla, kda) = released_layers();
     let json = format!(
-        r#"{{"model_type": "kimi_k3", "text_config": {{
+        r#"{{"model_type": "{model_type}", "text_config": {{"dsa_config": {index},
         "num_hidden_layers": 93, "hidden_size": 7168, "vocab_size": 163840, "max_position_embeddings": 1048576,
         "rms_norm_eps": 1e-5, "attn_res_block_size": 12, "first_k_dense_replace": 1, "intermediate_size": 33792,
         "hidden_act": "situ", "activation_situ_beta": 4, "activation_situ_linear_beta": 25,

@@ -1,9 +1,10 @@
-//! Kimi K3's text model.
+//! Kimi K3's text model, and K3.1's, which adds an indexer to latent attention.
 //!
 //! It has no ordinary residual stream. A row carries the sums of its finished blocks of layers and the running sum of
 //! the block under way, and each sublayer reads a softmax mixture of them all.
 
 mod config;
+mod indexer;
 mod kda;
 mod moe;
 
@@ -14,9 +15,10 @@ use deltafin_storage::{Config, Manifest, Weight};
 use crate::architecture::{Architecture, Attended, Dense, ExpertLayer};
 use crate::clock::Stage;
 use crate::stack::Stack;
-use crate::{Mla, MlpWeights, Module, Ops, Result, RowBytes, Shape};
-pub use config::released_config;
+use crate::{Mla, MlpWeights, Module, Ops, Result, RowBytes, Shape, Sparsity};
 use config::{Dims, MlaDims};
+pub use config::{k3_config, k31_config};
+use indexer::Indexer;
 use kda::KdaLayer;
 use moe::{MoeLayer, MoeRouter};
 
@@ -49,7 +51,7 @@ impl Reader {
 
 enum Attention {
     Kda(KdaLayer),
-    Mla(Mla),
+    Mla(Mla, Option<Box<Indexer>>),
 }
 
 impl Attention {
@@ -58,7 +60,9 @@ impl Attention {
         Ok(match dims.layer_is_kda[index] {
             true => Self::Kda(KdaLayer::declare(module, dims)?),
             false => {
-                Self::Mla(Mla::declare(module, dims.hidden, heads, [query_rank, latent_rank], INNER_EPSILON, true)?)
+                let mla = Mla::declare(module, dims.hidden, heads, [query_rank, latent_rank], INNER_EPSILON, true)?;
+                let indexer = dims.index.map(|own| Indexer::declare(&mut module.child("indexer"), dims, own));
+                Self::Mla(mla, indexer.transpose()?.map(Box::new))
             }
         })
     }
@@ -68,9 +72,13 @@ impl Attention {
         let MlaDims { heads, latent_rank, .. } = dims.mla;
         match self {
             Self::Kda(kda) => kda.forward(stack, dims, x),
-            Self::Mla(mla) => mla.forward(stack.ops, x, None, |queries, rows| {
+            Self::Mla(mla, indexer) => mla.forward_with_latent(stack.ops, x, None, |queries, rows, query_latent| {
                 let scale = 1.0 / ((heads.plain + heads.shared) as f32).sqrt();
-                stack.attend(queries, rows, [0..latent_rank + heads.shared, 0..latent_rank], scale)
+                let columns = [0..latent_rank + heads.shared, 0..latent_rank];
+                match indexer.as_ref().map(|indexer| indexer.forward(stack.ops, x, query_latent)).transpose()? {
+                    Some(selection) => stack.attend_sparse(queries, rows, columns, scale, selection),
+                    None => stack.attend(queries, rows, columns, scale),
+                }
             }),
         }
     }
@@ -142,12 +150,14 @@ impl Architecture for K3 {
     }
 
     fn shape(&self) -> Shape {
-        let Dims { hidden, kda, mla, moe, .. } = self.dims;
+        let Dims { hidden, kda, mla, moe, index, .. } = self.dims;
+        let cached = mla.latent_rank + mla.heads.shared + index.map_or(0, |index| index.width);
         let layer = |&is_kda: &bool| match is_kda {
             true => LayerShape::Kda { heads: kda.heads, dim: kda.dim, taps: kda.taps },
-            false => LayerShape::Attention { groups: 1, width: mla.latent_rank + mla.heads.shared },
+            false => LayerShape::Attention { groups: 1, width: cached },
         };
-        let sublayer = kda.values_per_row().max(mla.values_per_row()).max(moe.values_per_row());
+        let attention = mla.values_per_row() + index.map_or(0, |index| index.values_per_row(&mla));
+        let sublayer = kda.values_per_row().max(attention).max(moe.values_per_row());
         Shape {
             vocab: self.dims.vocab,
             hidden,
@@ -168,8 +178,17 @@ impl Architecture for K3 {
 
     fn attention_operations(&self) -> u64 {
         let MlaDims { heads, latent_rank, .. } = self.dims.mla;
-        let layers = self.dims.layer_is_kda.iter().filter(|&&is_kda| !is_kda).count();
-        (2 * layers * heads.count * (2 * latent_rank + heads.shared)) as u64
+        (2 * self.dims.mla_layers() * heads.count * (2 * latent_rank + heads.shared)) as u64
+    }
+
+    fn sparsity(&self) -> Option<Sparsity> {
+        let index = self.dims.index?;
+        let keys = (self.dims.mla_layers() * index.width) as u64;
+        Some(Sparsity {
+            positions: index.count,
+            index_operations: 2 * index.heads as u64 * keys,
+            index_bytes: 4 * keys,
+        })
     }
 
     fn upcoming_weights(&self, layer: usize) -> Vec<Weight> {
@@ -178,7 +197,9 @@ impl Architecture for K3 {
         weights.extend(next.moe().map(|moe| moe.router.gate));
         weights.extend(match &next.attention {
             Attention::Kda(kda) => kda.projections(),
-            Attention::Mla(mla) => mla.projections(),
+            Attention::Mla(mla, indexer) => {
+                mla.projections().into_iter().chain(indexer.iter().flat_map(|indexer| indexer.projections())).collect()
+            }
         });
         weights
     }

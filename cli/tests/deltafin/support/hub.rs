@@ -12,12 +12,15 @@ use super::{Deltafin, repo};
 
 pub const TINY: &str = "test/tiny";
 pub const MINI: &str = "test/mini";
+pub const SEEING: &str = "test/seeing";
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
 #[derive(Default)]
 pub struct Manners {
     pub is_down: bool,
     pub ignores_ranges: bool,
+    /// It has no file of this name.
+    pub lacks: Option<&'static str>,
     /// Every other body of the store's breaks off after this many bytes.
     pub breaks_off: Option<usize>,
     /// The request of this number is told to wait a second.
@@ -76,6 +79,8 @@ fn file(path: &str) -> Option<Vec<u8>> {
     let (name, rest) = path.trim_start_matches('/').split_once("/resolve/")?;
     let folder = match name {
         TINY | "moonshotai/Kimi-K3" => "fixtures/k3-tiny",
+        SEEING => "fixtures/vision-tiny",
+        "moonshotai/Kimi-K3.1-Pro" => "fixtures/k31-tiny",
         MINI => "mini/k3-mini",
         "Inferact/Kimi-K3-DSpark" => "fixtures/dspark-tiny",
         "Qwen/Qwen3-0.6B-Base" | "Qwen/Qwen3-1.7B-Base" => "mini/qwen-mini",
@@ -121,7 +126,7 @@ fn reply(target: &str, head: &str, manners: &mut Manners, store: &str) -> (u16, 
     manners.came_too_soon |=
         signed.is_none() && manners.throttled.is_some_and(|when| (400..900).contains(&when.elapsed().as_millis()));
     let (path, is_cached) = path.strip_prefix("/cache").map_or((path, false), |path| (path, true));
-    let content = match file(path) {
+    let content = match file(path).filter(|_| manners.lacks.is_none_or(|name| !path.ends_with(name))) {
         _ if manners.is_down => return empty(502, String::new()),
         _ if manners.refuses_token.is_some_and(|token| head.contains(token)) => return empty(401, String::new()),
         _ if tied_to.is_some() && tied_to != asked => return empty(403, String::new()),

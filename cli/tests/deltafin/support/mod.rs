@@ -5,6 +5,7 @@ pub mod chats;
 pub mod files;
 mod http;
 pub mod hub;
+pub mod images;
 pub mod model;
 mod program;
 pub mod scripted;

@@ -15,6 +15,14 @@ pub fn from_environment(variable: &str) -> String {
     std::env::var(variable).unwrap_or_else(|_| panic!("set {variable} to run this test"))
 }
 
+/// The output of a script of the repository.
+pub fn python(script: &str, args: &[&str]) -> Vec<u8> {
+    let mut command = std::process::Command::new(from_environment("DELTAFIN_PYTHON"));
+    let output = command.arg(repo(script)).args(args).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    output.stdout
+}
+
 /// A JSON list of ids as `--prompt-ids` takes them.
 pub fn id_list(ids: &Value) -> String {
     items(ids).iter().map(Value::to_string).collect::<Vec<_>>().join(",")

@@ -46,6 +46,15 @@ INLINE float sigmoid(float x) { return 1.0f / (1.0f + exponential(-x)); }
 
 INLINE float silu(float x) { return x * sigmoid(x); }
 
+INLINE float gelu_tanh(float z) { return 0.5f * z * (1.0f + tangent(0.7978846f * (z + 0.044715f * z * z * z))); }
+
+INLINE float gelu_exact(float z) {
+    float t = 1.0f / (1.0f + 0.2316419f * fabsf(z));
+    float series = t * (0.31938154f + t * (-0.35656378f + t * (1.7814779f + t * (-1.8212559f + t * 1.3302745f))));
+    float tail = 0.3989423f * exponential(-0.5f * z * z) * series;
+    return z * (z < 0.0f ? tail : 1.0f - tail);
+}
+
 // The 16 threads of half a warp each bring a lane, and each get the sum.
 INLINE float add_lanes(float lane) {
     for (int distance = 8; distance; distance /= 2) lane += __shfl_xor_sync(0xffffu << (threadIdx.x & 16), lane, distance);

@@ -44,6 +44,11 @@ KERNEL gate(u64 count, float* x, const float* gates) {
     if (i < count) x[i] *= sigmoid(gates[i]);
 }
 
+KERNEL gelu(u64 count, float* x, int is_exact) {
+    u64 i = thread_index();
+    if (i < count) x[i] = is_exact ? gelu_exact(x[i]) : gelu_tanh(x[i]);
+}
+
 KERNEL activate(u64 count, float* gates, const float* ups, int is_situ, float gate_cap, float up_cap) {
     u64 i = thread_index();
     if (i >= count) return;

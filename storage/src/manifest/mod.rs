@@ -1,5 +1,7 @@
 //! What a model needs from its checkpoint.
 
+mod expert_layers;
+
 use std::sync::Arc;
 
 use deltafin_kernels::{Device, Format};
@@ -9,6 +11,7 @@ use crate::checkpoint::Checkpoint;
 use crate::read::{Access, Readers, slab_len};
 use crate::trunk::{self, Member, ROW_CACHE_BYTES, int8};
 use crate::{CacheRoom, Catalog, Experts, Footprint, Residency, Result, StorageError, Store, Trunk, experts};
+pub use expert_layers::ExpertShape;
 
 /// Fifty times K3's.
 const MAX_PIECES: usize = 1 << 22;
@@ -21,15 +24,17 @@ pub struct Weight {
     pub(crate) index: usize,
 }
 
-/// A layer's experts: each is an MLP from `width` to `inner` and back, and a row uses `per_row` of them.
+/// A tensor that few passes need. It stays on disk, and is [read](Trunk::read) each time.
 #[derive(Clone, Copy)]
-pub struct ExpertShape {
-    /// Among all the model's layers.
-    pub layer: usize,
-    pub count: usize,
-    pub per_row: usize,
-    pub width: usize,
-    pub inner: usize,
+pub struct Occasional {
+    pub(crate) piece: usize,
+    pub(crate) stored: Stored,
+}
+
+impl Occasional {
+    pub fn bytes(&self) -> u64 {
+        self.stored.values().len() as u64
+    }
 }
 
 /// Declaring a tensor checks that it is listed, and of the right shape. Nothing but headers is read.
@@ -97,18 +102,45 @@ impl Manifest {
         self.weight(name, &[(stored.transpose()?.flatten().unwrap_or(0) as usize).max(least)])
     }
 
+    /// A tensor outside the trunk. Unless the model is being installed, some drive must have it now.
+    pub fn occasional(&mut self, name: &str, shape: &[usize]) -> Result<Occasional> {
+        let (format, span) = self.span(name, shape, false)?;
+        let mut piece = self.loose_files.piece(name.into(), Kind::Tensor, [span].into());
+        if let Some((store, checkpoint)) = &self.source {
+            let shard = &checkpoint.shards[span.shard];
+            let is_there = *piece.loose.get_mut() != 0 || shard.copies.iter().any(|&(_, len)| len >= span.end());
+            if !is_there && store.install.as_ref().is_none_or(|install| install.complete) {
+                return Err(store.blame_an_absent_drive(name).unwrap_or_else(|| shard.should_hold(name)));
+            }
+        }
+        self.pieces.push(piece);
+        Ok(Occasional { piece: self.pieces.len() - 1, stored: Stored::of_shape(format, shape) })
+    }
+
+    /// For a part of [occasional](Self::occasional) tensors that the model can do without. After an error, none of them
+    /// has been declared.
+    pub fn optionally<T, E>(
+        &mut self,
+        declare: impl FnOnce(&mut Self) -> std::result::Result<T, E>,
+    ) -> std::result::Result<T, E> {
+        let before = self.pieces.len();
+        declare(self).inspect_err(|_| self.pieces.truncate(before))
+    }
+
+    /// Every tensor whose name `is_weight` must have been declared by now.
+    pub fn refuse_undeclared(&self, is_weight: impl Fn(&str) -> bool) -> Result<()> {
+        self.source.as_ref().map_or(Ok(()), |(_, checkpoint)| checkpoint.refuse_undeclared(is_weight))
+    }
+
     fn member(&mut self, name: &str, shape: &[usize], kind: fn(u64, u64) -> Kind, may_round: bool) -> Result<Weight> {
         let (format, span) = self.span(name, shape, false)?;
-        let rows = if shape.len() == 1 { 1 } else { shape[0] };
-        let cols = shape.iter().skip(usize::from(shape.len() > 1)).product();
-        let member = Member {
-            piece: self.pieces.len(),
-            stored: Stored { format, rows, cols, at: 0 },
-            may_round,
-            packing: None,
-            original: None,
-        };
-        self.pieces.push(self.loose_files.piece(name.into(), kind(span.len, format.bytes(cols) as u64), [span].into()));
+        let stored = Stored::of_shape(format, shape);
+        let member = Member { piece: self.pieces.len(), stored, may_round, packing: None, original: None };
+        self.pieces.push(self.loose_files.piece(
+            name.into(),
+            kind(span.len, format.bytes(stored.cols) as u64),
+            [span].into(),
+        ));
         if self.groups.is_empty() {
             self.start_group();
         }
@@ -138,88 +170,6 @@ impl Manifest {
             };
             Ok((format, tensor.claim(shape, item_bytes)?))
         })
-    }
-
-    /// A layer of MXFP4 experts, whose modules are `<prefix>.<expert>.w1` (gate), `w2` (down) and `w3` (up). Returns the
-    /// layer's number among those with experts.
-    pub fn mxfp4_experts(&mut self, shape: ExpertShape, prefix: String) -> Result<usize> {
-        let ExpertShape { width, inner, .. } = shape;
-        let gate = Stored { format: Format::Mxfp4, rows: inner, cols: width, at: 0 };
-        let down = Stored { rows: width, cols: inner, at: gate.scales().end, ..gate };
-        let up = Stored { at: down.scales().end, ..gate };
-        let parts = [("w1", gate), ("w2", down), ("w3", up)].map(|(module, matrix)| {
-            [(module, "packed", matrix.rows, matrix.values()), (module, "scale", matrix.rows, matrix.scales())]
-        });
-        let tensor_at = {
-            let parts = parts.clone();
-            move |expert: usize, at: usize| {
-                let (module, part, ..) =
-                    parts.as_flattened().iter().find(|part| at < part.3.end).unwrap_or(&parts[2][1]);
-                format!("{prefix}.{expert}.{module}.weight_{part}")
-            }
-        };
-        let first = self.pieces.len();
-        for expert in 0..shape.count {
-            let mut spans = Vec::new();
-            for (_, _, rows, bytes) in parts.as_flattened() {
-                spans.push(self.span(&tensor_at(expert, bytes.start), &[*rows, bytes.len() / rows], true)?.1);
-            }
-            self.add_expert(shape, expert, spans)?;
-        }
-        Ok(self.add_layer(shape, first, [gate, up, down], Box::new(tensor_at)))
-    }
-
-    /// The same for experts that are stacked in two tensors: gate rows and then up rows in the first, down in the second.
-    pub fn stacked_experts(&mut self, shape: ExpertShape, names: [String; 2]) -> Result<usize> {
-        let ExpertShape { count, width, inner, .. } = shape;
-        let (format, inputs) = self.span(&names[0], &[count, 2 * inner, width], false)?;
-        let (down_format, outputs) = self.span(&names[1], &[count, width, inner], false)?;
-        let gate = Stored { format, rows: inner, cols: width, at: 0 };
-        let up = Stored { at: gate.values().end, ..gate };
-        let down = Stored { format: down_format, rows: width, cols: inner, at: up.values().end };
-        let first = self.pieces.len();
-        for expert in 0..count {
-            let share = |stack: Span| Span {
-                offset: stack.offset + stack.len / count as u64 * expert as u64,
-                len: stack.len / count as u64,
-                ..stack
-            };
-            self.add_expert(shape, expert, vec![share(inputs), share(outputs)])?;
-        }
-        Ok(self.add_layer(
-            shape,
-            first,
-            [gate, up, down],
-            Box::new(move |_, at| names[usize::from(at >= down.at)].clone()),
-        ))
-    }
-
-    fn add_expert(&mut self, shape: ExpertShape, expert: usize, mut spans: Vec<Span>) -> Result<()> {
-        spans.dedup_by(|next, run| {
-            let adjoins = (next.shard, next.offset) == (run.shard, run.end());
-            run.len += if adjoins { next.len } else { 0 };
-            adjoins
-        });
-        let kind = Kind::Expert { layer: self.layers.len(), expert };
-        self.pieces.push(self.loose_files.piece(format!("L{}-E{expert}.bin", shape.layer), kind, spans.into()));
-        if self.pieces.len() > MAX_PIECES { Err(too_large()) } else { Ok(()) }
-    }
-
-    fn add_layer(
-        &mut self,
-        shape: ExpertShape,
-        first: usize,
-        matrices: [Stored; 3],
-        tensor_at: Box<dyn Fn(usize, usize) -> String + Send + Sync>,
-    ) -> usize {
-        self.layers.push(ExpertLayer {
-            number: shape.layer,
-            pieces: first..self.pieces.len(),
-            per_row: shape.per_row,
-            matrices,
-            tensor_at,
-        });
-        self.layers.len() - 1
     }
 
     /// Ends the declarations: every tensor whose name `is_weight` must have been declared, and all must be somewhere.
