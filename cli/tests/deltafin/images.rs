@@ -139,8 +139,10 @@ fn an_image_is_known_by_its_pixels_also_after_a_restart() {
     server.process.exit_code();
 
     let server = start();
-    let turn =
-        continued(&about(TWIN, "What?"), &[json!({"role": "assistant", "content": "A wave."}), json!({"role": "user", "content": "And now?"})]);
+    let turn = continued(
+        &about(TWIN, "What?"),
+        &[json!({"role": "assistant", "content": "A wave."}), json!({"role": "user", "content": "And now?"})],
+    );
     let read = || server.get("/status").json("Status")["drives"][0]["bytes_read"].as_u64().unwrap();
     ask(&server, &asking(&[words(&String::from_iter((32..127u8).map(char::from)).repeat(4))]));
     let before = read();

@@ -1,10 +1,11 @@
 //! The tile that both the many-token product and sums down columns are made of: a register's lanes are 16 different
 //! outputs, and each takes one FMA per step.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::even_runs;
-use crate::buffer::Line;
+use crate::buffer::{LANES, Line};
 use crate::cpu::simd::Simd;
 
 /// A row of factors for each token.
@@ -83,6 +84,71 @@ fn tile<S: Simd, const V: usize, const T: usize>(
     for token in 0..T {
         for v in 0..V {
             sums[token][v].0 = simd.unload(chains[token][v]);
+        }
+    }
+}
+
+/// All 16 lanes' chains of `depth` steps and their tree of additions, for each token, of at most [`TILE_TOKENS`]. A lane's
+/// strip is its sixteenth of `panel`, and its factors begin `lane_stride` after the last one's.
+///
+/// Short chains would spend their time storing sums, so here each is added as soon as its partner is there.
+#[inline(always)]
+pub fn tree<S: Simd, const V: usize>(
+    simd: S,
+    (panel, depth): (&[[Line; V]], usize),
+    (factors, lane_stride): (Factors, usize),
+    sums: &mut [[Line; V]],
+) {
+    macro_rules! tiles {
+        ($($tokens:literal)*) => {
+            match sums.len() {
+                $($tokens => simd.enter(
+                    #[inline(always)]
+                    || tree_tile::<S, V, $tokens>(simd, (panel, depth), (factors, lane_stride), sums),
+                ),)*
+                _ => unreachable!("too many tokens for a tile"),
+            }
+        };
+    }
+    tiles!(1 2 3 4 5 6)
+}
+
+#[inline(always)]
+fn tree_tile<S: Simd, const V: usize, const T: usize>(
+    simd: S,
+    (panel, depth): (&[[Line; V]], usize),
+    (factors, lane_stride): (Factors, usize),
+    sums: &mut [[Line; V]],
+) {
+    const LEVELS: usize = LANES.ilog2() as usize;
+    let mut waiting = [MaybeUninit::<[[S::Lanes; V]; T]>::uninit(); LEVELS + 1];
+    for leaf in 0..LANES {
+        // In this order, the lanes that are added follow each other.
+        let lane = leaf.reverse_bits() >> (usize::BITS as usize - LEVELS);
+        let own = Factors { values: &factors.values[lane * lane_stride..], ..factors };
+        assert!((T - 1) * own.stride + depth <= own.values.len());
+        let mut chains = [[simd.splat(0.0); V]; T];
+        for (index, lines) in panel[lane * (panel.len() / LANES)..][..depth].iter().enumerate() {
+            // SAFETY: the depth was checked against the factors.
+            unsafe { step(simd, lines, own, index, &mut chains) };
+        }
+        let level = leaf.trailing_ones() as usize;
+        for earlier in &waiting[..level] {
+            // SAFETY: each bit that is set in `leaf` stands for a level that an earlier leaf has written.
+            let earlier = unsafe { earlier.assume_init_ref() };
+            for token in 0..T {
+                for v in 0..V {
+                    chains[token][v] = simd.add(earlier[token][v], chains[token][v]);
+                }
+            }
+        }
+        waiting[level].write(chains);
+    }
+    // SAFETY: the last leaf has written it.
+    let totals = unsafe { waiting[LEVELS].assume_init_ref() };
+    for token in 0..T {
+        for v in 0..V {
+            sums[token][v].0 = simd.unload(totals[token][v]);
         }
     }
 }

@@ -8,13 +8,16 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use super::Product;
-use super::chain::{Factors, chain, token_groups};
+use super::chain::{Factors, chain, token_groups, tree};
 use super::widen::{Row, STEP, Stored, order, widen_tail};
 use crate::buffer::{LANES, Line};
 use crate::cpu::disjoint::Disjoint;
 use crate::cpu::simd::Simd;
 use crate::math::padded;
 use crate::matrix::View;
+
+/// Up to this many columns for each lane, as in a head of attention, a tile takes all its lanes in turn.
+const SHORT_DEPTH: usize = 8;
 
 thread_local! {
     static SCRATCH: RefCell<Vec<Line>> = const { RefCell::new(Vec::new()) };
@@ -69,6 +72,27 @@ pub unsafe fn multiply<S: Simd, F: Stored, const V: usize>(simd: S, product: &Pr
             // SAFETY: the caller vouches for the format.
             unsafe { fill::<S, F, V>(simd, weights, first + v * LANES, panel, v) };
         }
+        if depth <= SHORT_DEPTH {
+            // The rows may lie far apart, as a cache's keys do.
+            let mut later_rows = (first + LANES * V..weights.rows()).take(LANES * V);
+            for group in groups.clone() {
+                for row in later_rows.by_ref().take((LANES * V).div_ceil(groups.len())) {
+                    let values = Row::of(weights, row).values;
+                    (0..F::FORMAT.bytes(weights.cols()))
+                        .step_by(64)
+                        .for_each(|at| simd.prefetch(values.wrapping_add(at)));
+                }
+                let factors = Factors { values: &x[group.start * stride..], stride };
+                tree(simd, (panel, depth), (factors, tokens * stride), &mut sums[..group.len()]);
+                for (token, totals) in group.zip(&*sums) {
+                    for (row, totals) in (first..rows.end).step_by(LANES).zip(totals) {
+                        // SAFETY: the caller has these rows' results to itself.
+                        unsafe { put::<F>(product, token, row..rows.end, totals.0) };
+                    }
+                }
+            }
+            continue;
+        }
         let mut ahead = Row::of(weights, first).values.wrapping_add(panel_bytes);
         for lane in 0..LANES {
             let strip = &panel[lane * panel_stride..][..depth];
@@ -81,22 +105,31 @@ pub unsafe fn multiply<S: Simd, F: Stored, const V: usize>(simd: S, product: &Pr
                 chain(simd, strip, factors, &mut sums[lane * sums_stride..][group], false);
             }
         }
-        for (token, start) in product.starts.iter().enumerate() {
+        for token in 0..tokens {
             for (v, row) in (first..rows.end).step_by(LANES).take(V).enumerate() {
-                let totals = add_lanes(simd, &sums[token..], sums_stride, v);
-                // SAFETY: the caller has these rows' results to itself.
-                let out = unsafe { product.out.part(start + row, LANES.min(rows.end - row)) };
-                match out.first_chunk_mut() {
-                    Some(whole) => *whole = totals,
-                    None => out.copy_from_slice(&totals[..out.len()]),
-                }
-                if F::FORMAT == crate::Format::Int8 {
-                    out.iter_mut().zip(row..).for_each(|(sum, row)| *sum *= weights.row_scale(row));
-                }
+                // SAFETY: as above.
+                unsafe { put::<F>(product, token, row..rows.end, add_lanes(simd, &sums[token..], sums_stride, v)) };
             }
         }
     }
     SCRATCH.set(scratch);
+}
+
+/// Writes a token's results for the first 16 of these rows.
+///
+/// # Safety
+/// Nothing else may use them meanwhile.
+#[inline(always)]
+unsafe fn put<F: Stored>(product: &Product, token: usize, rows: Range<usize>, totals: [f32; LANES]) {
+    // SAFETY: the caller's duty.
+    let out = unsafe { product.out.part(product.starts[token] + rows.start, LANES.min(rows.len())) };
+    match out.first_chunk_mut() {
+        Some(whole) => *whole = totals,
+        None => out.copy_from_slice(&totals[..out.len()]),
+    }
+    if F::FORMAT == crate::Format::Int8 {
+        out.iter_mut().zip(rows).for_each(|(sum, row)| *sum *= product.weights.row_scale(row));
+    }
 }
 
 #[inline(always)]
