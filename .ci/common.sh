@@ -5,6 +5,9 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 cache=${DELTAFIN_CI_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/deltafin-ci}
 
+# A developer's own settings must not reach what is tested.
+export DELTAFIN_CONFIG=/dev/null
+
 fail() {
     echo "error: $*" >&2
     exit 1

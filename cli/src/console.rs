@@ -61,6 +61,12 @@ pub fn note(text: &str) {
     io::stderr().write_all(text.as_bytes()).ok();
 }
 
+/// Ends the process as a wrong flag does.
+pub fn misuse(problem: &str) -> ! {
+    note(&format!("error: {problem}\n"));
+    std::process::exit(2)
+}
+
 /// Writes to stdout at once. False means that the reader has gone, as `head` does, which is no failure.
 pub fn print(text: &str) -> Result<bool> {
     let mut stdout = io::stdout().lock();

@@ -2,9 +2,9 @@
 
 use std::fmt::Display;
 
-use deltafin_engine::{Card, Engine, Extras, Options, PortableCard, Source, Spine, Survey, budget, install_folder};
+use deltafin_engine::{Card, Engine, Extras, Options, PortableCard, Source, Spine, Survey, budget, known_models};
 use deltafin_kernels::{Activation, Cpu, Device, Format, Isa, Matrix, Mlp};
-use deltafin_storage::{Catalog, K3_REPO, Size, Store, free_space};
+use deltafin_storage::{Catalog, Size, free_space};
 use deltafin_text::Codec;
 
 use crate::console::line;
@@ -62,23 +62,42 @@ pub fn doctor(args: &Args) -> Result<()> {
         "memory",
         budget(options.memory).map(|bytes| (bytes, format!("{} may be used", Size(bytes)))).map_err(Into::into),
     )?;
-    let unfinished = install_folder(&options, K3_REPO).ok().filter(|folder| options.model.is_none() && folder.exists());
-    match (Source::on_disk(&options), unfinished) {
-        (Ok(None), Some(folder)) => {
-            report.check("model", Store::alone(&folder).map(|_| ((), K3_REPO.into())).map_err(Into::into)).map(drop)?
-        }
-        (Ok(None), None) => report.note(
-            "model",
-            "only k3-mini, a tiny stand-in, not Kimi K3; `deltafin plan` and `deltafin setup` are the next steps",
-        )?,
-        (Ok(Some(source)), _) => model(&mut report, source, args, (memory, card))?,
-        (Err(error), _) => report.check::<()>("model", Err(error.into())).map(drop)?,
-    }
+    models(&mut report, args, (memory, card))?;
     match report.problems.as_slice() {
         [] => Ok(()),
         [only] => Err(only.clone().into()),
         [first, others @ ..] => Err(format!("{first}; and {} more problems", others.len()).into()),
     }
+}
+
+/// The one that is asked for or is the default, or else all that are installed.
+fn models(report: &mut Report, args: &Args, machine: (Option<u64>, Option<Gpu>)) -> Result<()> {
+    let options = args.model.options();
+    let mut others = known_models(&options);
+    others.retain(|known| options.model.is_none() && known.is_model());
+    let sources = match Source::on_disk(&options).transpose() {
+        Some(source) => vec![source],
+        None => {
+            let named =
+                |name: &str| Source::on_disk(&Options { model: Some(name.into()), ..options.clone() }).transpose();
+            others.iter().filter(|known| known.is_installed).filter_map(|known| named(&known.name)).collect()
+        }
+    };
+    others.retain(|known| sources.iter().flatten().all(|source| source.folder != known.folder));
+    if sources.is_empty() && others.is_empty() {
+        let text =
+            "only k3-mini, a tiny stand-in, not Kimi K3; `deltafin plan` and `deltafin setup` are the next steps";
+        report.note("model", text)?;
+    }
+    for source in sources {
+        match source {
+            Ok(source) => model(report, source, args, &machine)?,
+            Err(error) => report.check::<()>("model", Err(error.into())).map(drop)?,
+        }
+    }
+    others
+        .iter()
+        .try_for_each(|other| report.note("model", format_args!("{} is here too; --model checks it", other.name)))
 }
 
 /// The results of an MLP for a few numbers of rows.
@@ -154,7 +173,7 @@ fn kernels(options: &Options) -> Result<((), String)> {
     Ok(((), format!("the same bits from {}", Vec::from_iter(Isa::available().map(Isa::name)).join(", "))))
 }
 
-fn model(report: &mut Report, source: Source, args: &Args, (memory, card): (Option<u64>, Option<Gpu>)) -> Result<()> {
+fn model(report: &mut Report, source: Source, args: &Args, (memory, card): &(Option<u64>, Option<Gpu>)) -> Result<()> {
     let (options, deep) = (&args.model.options(), args.deep);
     let (meta, found) = (source.meta(), format!("{} in {}", source.name.escape_debug(), source.folder.display()));
     let survey =
@@ -170,7 +189,7 @@ fn model(report: &mut Report, source: Source, args: &Args, (memory, card): (Opti
     if let Some(card) = card {
         card.add_to(&mut survey.demands);
     }
-    if let Some(memory) = memory {
+    if let Some(memory) = *memory {
         report.check("plan", survey.plan(memory, options).map(|plan| ((), plan.to_string())).map_err(Into::into))?;
     }
     let catalog = survey.blueprint.weights.catalog()?;

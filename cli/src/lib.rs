@@ -2,16 +2,22 @@
 
 mod batch;
 mod benchmark;
+mod chat;
+mod client;
+mod config;
 mod console;
 mod doctor;
 mod examples;
 mod input;
 mod known_answer;
+mod list;
 mod machine;
 mod meter;
+mod mirror;
 mod model;
 mod place;
 mod plan;
+mod remove;
 mod report;
 mod requests;
 mod run;
@@ -20,6 +26,7 @@ mod serve;
 mod setup;
 mod signals;
 mod size;
+mod status;
 mod tokenize;
 mod upgrade;
 mod warm;
@@ -27,6 +34,8 @@ mod warm;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+
+use config::Parsed;
 
 /// A failure's text is the whole message that the user sees.
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -38,9 +47,15 @@ enum Command {
     /// Continue one prompt, or answer it as a chat
     #[command(after_help = examples::RUN)]
     Run(run::Args),
+    /// Talk to a running server's model in the terminal, or else load one
+    #[command(after_help = examples::CHAT)]
+    Chat(chat::Args),
     /// Serve an OpenAI-compatible API
     #[command(after_help = examples::SERVE)]
     Serve(serve::Args),
+    /// Show what a running server is doing
+    #[command(after_help = examples::STATUS)]
+    Status(status::Args),
     /// Answer a file of requests in OpenAI's batch format; the same command resumes it
     #[command(after_help = examples::BATCH)]
     Batch(batch::Args),
@@ -56,13 +71,22 @@ enum Command {
     /// Download the two Qwen3 models that draft raw text for Kimi K3
     #[command(after_help = examples::SETUP_QWEN)]
     SetupQwen(setup::Common),
+    /// List the models on this machine, with their sizes and drives
+    #[command(after_help = examples::LIST)]
+    List(list::Args),
+    /// Remove an installed model, after saying what will go
+    #[command(after_help = examples::REMOVE)]
+    Remove(remove::Args),
+    /// Serve the installed models to other machines' `setup`
+    #[command(after_help = examples::MIRROR)]
+    Mirror(mirror::Args),
     /// Fetch the most used experts that a --stream install lacks
     #[command(after_help = examples::WARM)]
     WarmExpertCache(warm::Args),
     /// Spread and replicate experts over several drives
     #[command(after_help = examples::PLACE)]
     Place(place::Args),
-    /// Check the machine, the kernels and the install, offline and without writing
+    /// Check the machine, the kernels and the install, offline
     #[command(after_help = examples::DOCTOR)]
     Doctor(doctor::Args),
     /// Measure the machine's ceilings, and a model's speed beside its floors
@@ -85,19 +109,26 @@ struct ServerCommand {
 }
 
 pub fn main() -> ExitCode {
-    execute(Command::parse())
+    let Parsed { command, names_model } = config::parse(&Command::command());
+    execute(command, names_model)
 }
 
 pub fn server_main() -> ExitCode {
-    execute(Command::Serve(ServerCommand::parse().args))
+    let Parsed { command: ServerCommand { args }, names_model } = config::parse(&Command::command());
+    execute(Command::Serve(args), names_model)
 }
 
-fn execute(command: Command) -> ExitCode {
+fn execute(command: Command, names_model: bool) -> ExitCode {
     console::show_notices();
     machine::allow_many_files();
     let done = |result: Result<()>| result.map(|()| ExitCode::SUCCESS);
     let result = match command {
         Command::Run(args) => run::run(&args),
+        Command::Chat(args) => done(chat::chat(&args, names_model)),
+        Command::Status(args) => done(status::status(&args)),
+        Command::List(args) => done(list::list(&args)),
+        Command::Remove(args) => done(remove::remove(&args)),
+        Command::Mirror(args) => done(mirror::mirror(&args)),
         Command::Serve(args) => done(serve::serve(args)),
         Command::Batch(args) => batch::batch(&args),
         Command::Tokenize(args) => done(tokenize::tokenize(&args)),
@@ -119,6 +150,6 @@ fn execute(command: Command) -> ExitCode {
 
 fn completions(shell: clap_complete::Shell) -> Result<()> {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Command::command(), "deltafin", &mut script);
+    clap_complete::generate(shell, &mut config::with_flag(Command::command()), "deltafin", &mut script);
     console::print(&String::from_utf8(script)?).map(drop)
 }

@@ -16,15 +16,21 @@ struct Devices {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Model")]
-pub struct Location {
-    /// A folder, an installed hub id, or k3-mini (built in: a tiny stand-in, not Kimi K3) [default: Kimi K3 if
-    /// installed, else k3-mini]
-    #[arg(long, value_name = "M")]
-    model: Option<String>,
+pub struct Root {
     /// Where models are installed and state is saved [default: $DELTAFIN_ROOT, else the platform's data folder]
     #[arg(long, value_name = "DIR")]
     model_root: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+pub struct Location {
+    /// A folder, or a name that `deltafin list` shows, or a part of one. k3-mini is built in: a tiny stand-in, not Kimi
+    /// K3 [default: Kimi K3 or K3.1 if installed, else k3-mini]
+    #[arg(long, value_name = "M")]
+    model: Option<String>,
+    #[command(flatten)]
+    root: Root,
 }
 
 #[derive(clap::Args)]
@@ -90,6 +96,12 @@ pub struct ModelArgs {
 #[derive(Clone)]
 struct IsaChoice(Option<Isa>);
 
+impl Root {
+    pub fn options(&self) -> Options {
+        Options { model_root: self.model_root.clone(), ..Options::default() }
+    }
+}
+
 impl Location {
     pub fn find(&self) -> Result<Source> {
         let source = Source::find(&self.options())?;
@@ -98,7 +110,7 @@ impl Location {
     }
 
     fn options(&self) -> Options {
-        Options { model: self.model.clone(), model_root: self.model_root.clone(), ..Options::default() }
+        Options { model: self.model.clone(), ..self.root.options() }
     }
 }
 

@@ -78,7 +78,12 @@ fn find(options: &Options) -> Result<(String, Option<Survey>, Config)> {
             return Ok((K3_REPO.into(), None, deltafin_verifier::k3_config()?));
         }
         (Err(_), Some(K31_REPO)) => return Ok((K31_REPO.into(), None, deltafin_verifier::k31_config()?)),
-        (Err(_), Some(name)) if Repo::is_id(name) => return Ok((name.into(), None, Repo::new(name, None)?.config()?)),
+        (Err(_), Some(name)) if Repo::is_id(name) => {
+            tracing::info!(
+                "{name} is not on this machine, so the hub is asked for its config.json, and for nothing else"
+            );
+            return Ok((name.into(), None, Repo::new(name, None)?.config()?));
+        }
         _ => Source::find(options)?,
     };
     let survey = Survey::open(source, options)?;

@@ -2,6 +2,7 @@
 
 use deltafin_engine::Sampling;
 use deltafin_server::Decoding;
+use serde_json::{Value, json};
 
 #[derive(clap::Args)]
 pub struct SamplingArgs {
@@ -25,6 +26,13 @@ impl SamplingArgs {
             tracing::info!("sampling with --seed {seed}");
         }
         Some(sampling)
+    }
+
+    /// The same as the fields of a request.
+    pub fn fields(&self) -> Value {
+        let seed = self.seed.unwrap_or_else(|| fastrand::u32(..).into());
+        self.temperature
+            .map_or(json!({}), |temperature| json!({"temperature": temperature, "top_p": self.top_p, "seed": seed}))
     }
 }
 

@@ -6,12 +6,14 @@ use clap::ArgGroup;
 use deltafin_engine::{Options, Source, Survey, earlier_drafter, earlier_install, install_folder};
 use deltafin_storage::{
     Config, DSPARK_REPO, K3_REPO, Manifest, QWEN_REPOS, Repo, Setup, Size, Store, Usage, Warming, Weights,
+    cached_models,
 };
 use deltafin_verifier::Blueprint;
 
 use crate::Result;
 use crate::console::{line, note};
 use crate::meter::with_meter;
+use crate::model::Root;
 
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("mode").args(["full", "stream", "check", "model"]).required(true).multiple(true))]
@@ -51,9 +53,8 @@ pub struct Common {
     /// Transfers at once
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u8).range(1..=64))]
     workers: u8,
-    /// Where models are installed [default: $DELTAFIN_ROOT, else the platform's data folder]
-    #[arg(long, value_name = "DIR")]
-    model_root: Option<PathBuf>,
+    #[command(flatten)]
+    root: Root,
 }
 
 struct Wanted<'a> {
@@ -68,6 +69,9 @@ fn whole(repo: &str) -> Wanted<'_> {
 
 pub fn setup(args: &Args) -> Result<()> {
     let model = args.model.as_deref().unwrap_or(K3_REPO);
+    if !args.common.folder(model)?.exists() && cached_models().iter().any(|(name, _)| name == model) {
+        note(&format!("{model} is in the Hugging Face cache too, where --model opens it without any setup\n"));
+    }
     let streams = args.stream || !args.full && Store::is_streaming_install(&args.common.folder(model)?);
     let mut wanted = vec![Wanted { repo: model, streams, drives: &args.drive }];
     let has_dspark = !args.common.check || args.common.folder(DSPARK_REPO)?.exists();
@@ -107,7 +111,7 @@ impl Common {
     }
 
     fn options(&self) -> Options {
-        Options { model_root: self.model_root.clone(), ..Options::default() }
+        self.root.options()
     }
 
     /// What an install of the earlier engine has is not fetched again.

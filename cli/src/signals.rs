@@ -15,8 +15,17 @@ pub const INTERRUPTED: u8 = 130;
 
 /// A flag that the first signal sets.
 pub fn stop_flag() -> io::Result<Arc<AtomicBool>> {
+    flag_of(&STOP_SIGNALS)
+}
+
+/// The same for Ctrl-C alone.
+pub fn interrupt_flag() -> io::Result<Arc<AtomicBool>> {
+    flag_of(&[SIGINT])
+}
+
+fn flag_of(signals: &[i32]) -> io::Result<Arc<AtomicBool>> {
     let stop = Arc::new(AtomicBool::new(false));
-    for signal in STOP_SIGNALS {
+    for &signal in signals {
         // Actions run in this order, so the exit sees only an earlier signal's flag.
         flag::register_conditional_shutdown(signal, INTERRUPTED.into(), Arc::clone(&stop))?;
         flag::register(signal, Arc::clone(&stop))?;

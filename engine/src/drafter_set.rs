@@ -8,6 +8,7 @@ use deltafin_text::Codec;
 use deltafin_verifier::Model;
 
 use crate::drafting::Slot;
+use crate::source::folder_name;
 use crate::stats::PREDICTION;
 use crate::{Demands, DrafterChoice, EngineError, Options, Result, Source};
 
@@ -107,7 +108,10 @@ impl DrafterSet {
 }
 
 fn text_name(folder: &Path) -> String {
-    format!("text:{}", crate::source::folder_name(folder).escape_debug())
+    // A folder in the Hugging Face cache is named after its commit.
+    let repo = folder.ancestors().nth(2).map(folder_name).filter(|name| name.starts_with("models--"));
+    let name = repo.and_then(|repo| repo.splitn(3, "--").last().map(String::from));
+    format!("text:{}", name.unwrap_or_else(|| folder_name(folder)).escape_debug())
 }
 
 fn none_installed(kind: &str, flag: &str) -> EngineError {

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use deltafin_kv::Segment;
-use deltafin_storage::Repo;
+use deltafin_storage::Installed;
 use deltafin_text::{ChatError, Codec, Image};
 use deltafin_verifier::{ImagePass, Model};
 
@@ -21,7 +21,8 @@ impl Survey {
             return Some("this model has no vision tower; remove the image, or use Kimi K3".into());
         };
         let name = &self.source.name;
-        let setup = Repo::is_id(name).then(|| format!("run `deltafin setup --model {name}` and start again"));
+        let is_install = matches!(Installed::open(&self.source.folder), Ok(Some(_))) && name.contains('/');
+        let setup = is_install.then(|| format!("run `deltafin setup --model {name}` and start again"));
         if !self.source.meta().join("preprocessor_config.json").exists() {
             let copy = "put preprocessor_config.json and the model's last two shards in its folder, and start again";
             return Some(format!("the model's vision tower is not installed; {}", setup.as_deref().unwrap_or(copy)));

@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use deltafin_storage::{DSPARK_REPO, K3_REPO, K31_REPO, QWEN_REPOS, Repo, Store};
+use deltafin_storage::{DSPARK_REPO, K3_REPO, K31_REPO, QWEN_REPOS, Repo, Store, cached_models};
 use deltafin_verifier::Shape;
 
-use crate::{Demands, EngineError, Options, Result};
+use crate::{Demands, EngineError, Options, Result, known_models, matching};
 
 const K3_NAME: &str = "deltafin-kimi-k3";
 const K31_NAME: &str = "deltafin-kimi-k3.1-pro";
@@ -64,12 +64,34 @@ impl Source {
             (Some(model), _) if Repo::is_id(model) && install_folder(options, model)?.is_dir() => {
                 in_folder(install_folder(options, model)?, model)
             }
-            (Some(model), _) => Err(EngineError::Setup(format!(
-                "no model {model:?}: it is neither a folder nor installed under {}; give a model's folder or {}, \
-                 or install it with `deltafin setup`",
+            (Some(model), _) => Self::by_name(model, options),
+        }
+    }
+
+    /// A model in the Hugging Face cache, or any that a part of its name tells from the rest.
+    fn by_name(asked: &str, options: &Options) -> Result<Option<Self>> {
+        let mut known = known_models(options);
+        known.retain(|known| known.is_model());
+        let names = Vec::from_iter(known.iter().map(|known| &*known.name).chain([deltafin_mini::NAME]));
+        match matching(asked, names.iter().copied())[..] {
+            [name] => {
+                let source = |known: &crate::Known| Self {
+                    folder: known.folder.clone(),
+                    name: name.into(),
+                    stand_in: false,
+                    built_in: None,
+                };
+                Ok(known.iter().find(|known| known.name == name).map(source))
+            }
+            [] => Err(EngineError::Setup(format!(
+                "no model {asked:?}: it is neither a folder, nor installed under {}, nor in the Hugging Face cache; \
+                 give a model's folder or one of {}, or install it with `deltafin setup`",
                 install_folder(options, "")?.display(),
-                deltafin_mini::NAME,
+                names.join(", "),
             ))),
+            ref several => {
+                Err(EngineError::Setup(format!("--model {asked:?} could be {}; name one", several.join(" or "))))
+            }
         }
     }
 
@@ -100,12 +122,16 @@ impl Source {
         if !is_real_k3(&demands.shape) && self.name != K3_REPO && self.name != K31_REPO {
             return Ok(Installed { dspark: earlier, text: earlier_text.into_iter().flatten().collect() });
         }
-        let text = QWEN_REPOS
-            .iter()
-            .zip(earlier_text)
-            .map(|(repo, earlier)| earlier.map_or_else(|| install_folder(options, repo), Ok));
-        let text = text.collect::<Result<Vec<_>>>()?;
-        let dspark = Some(install_folder(options, DSPARK_REPO)?).filter(|folder| folder.exists() && !is_k31);
+        let cached = cached_models();
+        let find = |repo: &str| {
+            let in_cache = || cached.iter().find(|(name, _)| name == repo).map(|(_, folder)| folder.clone());
+            install_folder(options, repo).map(|own| Some(own).filter(|own| own.exists()).or_else(in_cache))
+        };
+        let mut text = Vec::new();
+        for (repo, earlier) in QWEN_REPOS.iter().zip(earlier_text) {
+            text.extend(earlier.or(find(repo)?));
+        }
+        let dspark = find(DSPARK_REPO)?.filter(|_| !is_k31);
         if !is_k31
             && earlier.is_none()
             && dspark.is_none()
@@ -116,7 +142,7 @@ impl Source {
                 "carrying on without the drafter dspark: `deltafin setup --full --model {DSPARK_REPO}` installs it"
             );
         }
-        Ok(Installed { dspark: earlier.or(dspark), text: text.into_iter().filter(|folder| folder.exists()).collect() })
+        Ok(Installed { dspark: earlier.or(dspark), text })
     }
 
     /// Only a model with K3's own dimensions is served under K3's name or K3.1's, whatever its folder is called.
@@ -162,7 +188,7 @@ pub fn earlier_drafter(install: &Path, repo: &str) -> Option<PathBuf> {
 }
 
 /// Where we write. That is never an install of the earlier engine, which users name by the same variable.
-pub(crate) fn model_root(options: &Options) -> Result<PathBuf> {
+pub fn model_root(options: &Options) -> Result<PathBuf> {
     let root = given_root(options)
         .filter(|root| !Store::is_earlier_install(root))
         .or_else(|| Some(dirs::data_dir()?.join("deltafin")));

@@ -1,108 +1,111 @@
-// The chat box.
-import { call, chunks } from "./api.js";
-import { activity, watch } from "./live.js";
-import { byId, element } from "./show.js";
+// The page's entry: what the user can ask of a chat, and drawing it when anything changes.
+import "./key.js";
+import "./live.js";
+import "./requests.js";
+import { addTurn, continueFromText, hasReply, isLeaf, onChange, pathOf, titleOf } from "./chats.js";
+import { onSend, refuse, showComposer } from "./composer.js";
+import { currentChat } from "./current.js";
+import { goToEnd, keepInView } from "./following.js";
+import { isComposing, isTouch } from "./keyboard.js";
+import { showList, startNewChat } from "./list.js";
+import { MOST_REPLIES, adoptOrphans, hasReplies, isUnderWay, runningTurns, start, stop } from "./replies.js";
+import { areSettingsValid, optionsOf, showSettings, showsMarks } from "./settings.js";
+import { byId, setChildren, setText } from "./show.js";
+import { onStatus, poll } from "./status.js";
+import { turnView } from "./turn.js";
 
-const [turns, message] = [byId("turns"), byId("message")];
-let history = [];
-// The reply under way: its id, once the server has given it one, and how to stop it.
-let pending = null;
+let views = new Map();
+let shownChat = null;
+let isDrawDue = false;
 
-function setPending(reply) {
-  pending = reply;
-  if (!reply && document.activeElement === byId("stop")) message.focus();
-  byId("send").disabled = reply !== null;
-  byId("stop").disabled = reply === null;
-  byId("why").textContent = reply ? "Sending…" : "";
-  turns.ariaBusy = String(reply !== null);
+const shownRunning = () => pathOf(currentChat()).find((turn) => turn.state === "running");
+
+function obstacle() {
+  if (shownRunning()) return "A reply is under way. Wait for it, stop it, or start a new chat.";
+  if (runningTurns().length >= MOST_REPLIES) return `${MOST_REPLIES} replies are under way. Wait for one, or stop it.`;
+  return "";
 }
 
-// Follows the end of the conversation, unless the reader has scrolled up.
-function append(parent, ...children) {
-  const follows = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
-  parent.append(...children);
-  if (follows) turns.scrollTop = turns.scrollHeight;
+function mayStart() {
+  refuse(obstacle());
+  return !obstacle() && areSettingsValid();
 }
 
-async function stream(messages, thoughts, answer) {
-  const body = {
-    messages,
-    reasoning_effort: byId("effort").value || null,
-    stream: true,
-    stream_options: { include_drafted: true },
-  };
-  const response = await call("v1/chat/completions", { method: "POST", body: JSON.stringify(body), signal: pending.signal });
-  let finish;
-  for await (const { id, choices: [choice] } of chunks(response)) {
-    const { delta, drafted } = choice;
-    const piece = (text) => (drafted ? element("span", "drafted", text) : text);
-    pending.id = id;
-    finish = choice.finish_reason;
-    if (delta.reasoning_content) {
-      thoughts.parentElement.hidden = false;
-      append(thoughts, piece(delta.reasoning_content));
-    }
-    if (delta.content) append(answer, piece(delta.content));
-  }
-  return finish;
+function ask(parent, message) {
+  if (!mayStart()) return false;
+  const chat = currentChat();
+  start(addTurn(chat, parent, message, optionsOf(chat)));
+  goToEnd();
+  return true;
 }
 
-async function send() {
-  const [content, conversation, stopper] = [message.value, history, new AbortController()];
-  const [thoughts, answer] = [element("div", ""), element("div", "answer")];
-  const reasoning = element("details", "", element("summary", "", "Reasoning"), thoughts);
-  const reply = element("div", "turn", Object.assign(reasoning, { open: true, hidden: true }), answer);
-  turns.append(element("div", "turn user", content), reply);
-  turns.scrollTop = turns.scrollHeight;
-  message.value = "";
-  const stop = () => {
-    // Only leaving would have the server read on, for a retry.
-    if (pending.id) call("v1/cancel", { method: "POST", body: JSON.stringify({ id: pending.id }) }).catch(() => {});
-    stopper.abort();
-  };
-  setPending({ signal: stopper.signal, stop });
-  try {
-    const finish = await stream([...conversation, { role: "user", content }], thoughts, answer);
-    if (finish === "length") append(reply, element("p", "quiet", "The reply reached the limit on its length."));
-  } catch (error) {
-    const wasStopped = stopper.signal.aborted;
-    append(reply, wasStopped ? element("p", "quiet", "Stopped.") : element("p", "failure", `Failed: ${error.message}`));
+// The same request, so the server goes on from what it has. One that met its limit would only meet it again.
+function resume(turn) {
+  if (!mayStart()) return;
+  if (turn.state === "done") {
+    continueFromText(turn);
+    turn.options.max_tokens = optionsOf(currentChat()).max_tokens;
   }
-  if (reply.querySelector(".answer:not(:empty), details:not([hidden])")) {
-    const said = { content: answer.textContent, reasoning_content: thoughts.textContent || null };
-    conversation.push({ role: "user", content }, { role: "assistant", ...said });
-  } else if (conversation === history) {
-    message.value ||= content;
-  }
-  setPending(null);
+  start(turn);
+  goToEnd();
 }
 
-byId("ask").addEventListener("submit", (event) => {
-  event.preventDefault();
-  message.focus();
-  if (!pending && message.value.trim()) send();
+// A turn with nothing to keep needs no second version.
+function retry(turn) {
+  if (hasReply(turn) || !isLeaf(turn)) return ask(turn.parent, turn);
+  if (!mayStart()) return;
+  turn.options = optionsOf(currentChat());
+  turn.figures = {};
+  start(turn);
+  goToEnd();
+}
+
+const actions = { resend: (turn, message) => ask(turn.parent, message), resume, retry, newChat: startNewChat };
+
+function draw() {
+  isDrawDue = false;
+  const chat = currentChat();
+  const path = pathOf(chat);
+  views = new Map(path.map((turn) => [turn, views.get(turn) ?? turnView(turn, actions)]));
+  setChildren(byId("turns"), Array.from(views.values(), (view) => view.root));
+  views.forEach((view) => view.update(showsMarks()));
+  byId("pane").ariaBusy = String(path.some(isUnderWay));
+  setText(byId("chat-title"), titleOf(chat));
+  showList(chat);
+  showSettings(chat);
+  showComposer(chat, shownRunning() !== undefined);
+  if (chat !== shownChat) goToEnd();
+  shownChat = chat;
+  keepInView();
+}
+
+function drawSoon() {
+  // At once for another chat, or the next key would save the last one's text as its draft.
+  if (location.hash !== `#${shownChat.id}`) queueMicrotask(draw);
+  else if (!isDrawDue) requestAnimationFrame(draw);
+  isDrawDue = true;
+}
+
+function stopShown() {
+  const turn = shownRunning();
+  if (turn) stop(turn);
+}
+
+onSend((message) => ask(pathOf(currentChat()).at(-1)?.id, message));
+byId("stop").addEventListener("click", (event) => {
+  // Stop takes Send's place, so the second half of a double click would land on it.
+  if (event.detail < 2) stopShown();
 });
-message.addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  byId("ask").requestSubmit();
-});
-document.addEventListener("keydown", (event) => event.key === "Escape" && pending?.stop());
-byId("stop").addEventListener("click", () => pending?.stop());
-byId("reset").addEventListener("click", () => {
-  pending?.stop();
-  history = [];
-  turns.replaceChildren();
-  message.focus();
+document.addEventListener("keydown", (event) => {
+  const isInSettings = byId("settings").contains(event.target);
+  if (event.key === "Escape" && !isComposing(event) && !event.defaultPrevented && !isInSettings) stopShown();
 });
 
-watch(({ running, queue }) => {
-  if (!pending?.id) return;
-  const own = running.find(({ id }) => id === pending.id);
-  if (own) {
-    const others = running.length > 1 ? ` It shares the model with ${running.length - 1} more.` : "";
-    byId("why").textContent = activity(own) + others;
-  } else if (queue.waiting > 0) {
-    byId("why").textContent = `In the queue, with ${queue.waiting} waiting in all and ${queue.running_requests} running.`;
-  }
-});
+draw();
+onChange(drawSoon);
+onStatus(drawSoon);
+byId("chat").inert = false;
+byId("message").disabled = false;
+if (!isTouch()) byId("message").focus();
+poll(hasReplies);
+adoptOrphans();

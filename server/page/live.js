@@ -1,49 +1,52 @@
-// The live figures, from /status.
-import { call, isLocked } from "./api.js";
-import { bar, byId, duration, element, number, percent, segments, size, sum, words } from "./show.js";
+// The dashboard's live figures.
+import { bar, byId, count, duration, element, number, percent, rebuild, segments } from "./show.js";
+import { setNotice, setText, size, sum, words } from "./show.js";
+import { onStatus, server } from "./status.js";
 
-const POLL_MS = 500;
 const MOST_LISTED = 8;
 const STAGES = "attention routing dense experts head commit waiting_for_experts waiting_for_trunk drafting_and_other";
 const PARTS = "trunk trunk_ring working expert_cache saved_prefixes experts";
 const PLACES = { gpu: "GPU", memory: "Memory", drives: "Read from drives when needed" };
 
 export function activity({ prompt, prompt_tokens: promptTokens, completion_tokens: tokens, client_left: hasLeft }) {
-  if (!prompt) return `Writing a reply: ${tokens} tokens so far.`;
+  if (!prompt) return `Writing a reply: ${count(tokens)} tokens so far.`;
   const { done, layer, layers, seconds_left: left } = prompt;
   const estimate = left === null ? "" : `, about ${duration(left)} left`;
   const why = hasLeft ? " Its client has left, so it goes last." : "";
-  return `Reading a prompt of ${promptTokens} tokens: ${percent(done, 1)}, layer ${layer} of ${layers}${estimate}.${why}`;
+  return `Reading a prompt of ${count(promptTokens)} tokens: ${percent(done, 1)}, layer ${layer} of ${layers}${estimate}.${why}`;
+}
+
+function showActivity(lines) {
+  rebuild(byId("activity"), lines, () => lines.map((line) => element("li", "", line)));
 }
 
 function showRunning(running) {
   const lines = running.slice(0, MOST_LISTED).map(activity);
   if (running.length > MOST_LISTED) lines.push(`And ${running.length - MOST_LISTED} more.`);
-  byId("activity").replaceChildren(...(lines.length > 0 ? lines : ["Idle."]).map((line) => element("li", "", line)));
+  showActivity(lines.length > 0 ? lines : ["Idle."]);
   const reading = running.filter(({ prompt }) => prompt);
   const read = sum(reading.map(({ prompt }) => prompt.done)) / reading.length;
   byId("progress").value = reading.length > 0 ? read : Math.sign(running.length);
 }
 
 function showModel({ id, stand_in: isStandIn, spine, context_length: context, processors }) {
-  byId("model").textContent = `${id} on ${processors}, with ${context.toLocaleString("en")} tokens of context`;
+  setText(byId("model"), `${id} on ${processors}, with ${count(context)} tokens of context`);
   const caveats = [
     isStandIn && "This is k3-mini, a tiny stand-in, not Kimi K3. It knows only small talk and a little Python.",
     spine !== "bf16" && `The trunk is rounded to ${spine}, so the output is not exactly the released model’s.`,
   ];
-  const text = caveats.filter(Boolean).join(" ");
-  Object.assign(byId("caveat"), { textContent: text, hidden: !text });
+  setNotice(byId("caveat"), caveats.filter(Boolean).join(" "));
 }
 
 function showNow(status) {
   const { running, queue, totals, passes } = status;
   const decoded = passes.filter((pass) => pass.phase === "decode");
   showRunning(running);
-  byId("running").textContent = `${queue.running_requests} of ${queue.parallel}`;
-  byId("speed").textContent = number(sum(decoded.map((pass) => pass.kept)) / sum(decoded.map((pass) => pass.seconds)));
-  byId("waiting").textContent = `${queue.waiting} of ${queue.places}`;
-  byId("hits").textContent = percent(totals.cache_hits, totals.experts_needed);
-  byId("accepted").textContent = percent(totals.accepted, totals.drafted);
+  setText(byId("running"), `${queue.running_requests} of ${queue.parallel}`);
+  setText(byId("speed"), number(sum(decoded.map((pass) => pass.kept)) / sum(decoded.map((pass) => pass.seconds))));
+  setText(byId("waiting"), `${queue.waiting} of ${queue.places}`);
+  setText(byId("hits"), percent(totals.cache_hits, totals.experts_needed));
+  setText(byId("accepted"), percent(totals.accepted, totals.drafted));
 }
 
 function showDrives({ drives, uptime }, earlier) {
@@ -64,56 +67,47 @@ function showMemory(memory) {
     const whole = sum(here.map(({ bytes }) => bytes));
     return whole > 0 ? [bar(label, size(whole), parts, whole, size)] : [];
   });
-  byId("memory").replaceChildren(...bars);
+  rebuild(byId("memory"), memory, () => bars);
 }
 
-function showPasses(passes) {
-  if (passes.length === 0) return byId("passes").replaceChildren(element("p", "quiet", "No pass has run yet."));
+function passCharts(passes) {
+  if (passes.length === 0) return [element("p", "quiet", "No pass has run yet.")];
   const stages = (some) =>
     STAGES.split(" ").map((stage, shade) => [words(stage), sum(some.map((pass) => pass.stages[stage])), shade]);
-  const [whole, longest] = [sum, (all) => Math.max(...all)].map((fold) => fold(passes.map((pass) => pass.seconds)));
+  const whole = sum(passes.map((pass) => pass.seconds));
+  const longest = Math.max(...passes.map((pass) => pass.seconds));
   const column = (pass) => {
     const shared = pass.requests > 1 ? ` for ${pass.requests} requests` : "";
     const title = `${pass.phase}: ${pass.kept} of ${pass.rows} rows kept${shared}, ${duration(pass.seconds)}`;
     return Object.assign(element("div", "", ...segments(stages([pass]), longest, "height")), { title });
   };
   const parts = stages(passes).filter(([, seconds]) => seconds >= whole / 200);
-  byId("passes").replaceChildren(
+  return [
     element("div", "columns", ...passes.map(column)),
     bar(`${passes.length} passes`, duration(whole), parts, whole, (seconds) => percent(seconds, whole)),
-  );
-}
-
-function showRequests(requests) {
-  const cells = (request) => [
-    new Date(1000 * request.time).toLocaleTimeString(),
-    request.route.includes("chat") ? "chat" : "completion",
-    words(request.finish ?? `${request.status} ${request.code ?? "refused"}`) + (request.memo ? ", from the memo" : ""),
-    ...[request.prompt_tokens, request.cached_tokens, request.completion_tokens].map((count) => String(count ?? "–")),
-    duration(request.queued_seconds),
-    duration(request.first_token_seconds),
-    number((request.completion_tokens - 1) / request.decode_seconds),
-    request.drafted > 0 ? `${request.accepted} of ${request.drafted}` : "–",
   ];
-  const row = (request) => element("tr", "", ...cells(request).map((text) => element("td", "", text)));
-  byId("requests").replaceChildren(...requests.map(row));
 }
 
-// Runs for as long as the page, and tells `heard` of each status.
-export async function watch(heard) {
-  for (let earlier; ; await new Promise((resolve) => setTimeout(resolve, POLL_MS))) {
-    if (document.hidden || isLocked()) continue;
-    const asked = call("status", { signal: AbortSignal.timeout(10_000) });
-    const status = await asked.then((response) => response.json()).catch(() => null);
-    byId("offline").hidden = status !== null || isLocked();
-    if (status === null) continue;
+// Figures from before would make a dead server look busy.
+function showSilence() {
+  showActivity([server.isLocked ? "Waiting for the key." : "Not answering."]);
+  byId("progress").value = 0;
+  for (const figure of document.querySelectorAll(".figures dd")) setText(figure, "–");
+  byId("drives").replaceChildren();
+}
+
+let earlier = null;
+onStatus((status) => {
+  setNotice(byId("offline"), server.problem);
+  document.body.classList.toggle("silent", status === null);
+  if (status === null) {
+    showSilence();
+  } else {
     showModel(status.model);
     showNow(status);
     showDrives(status, earlier ?? status);
     showMemory(status.memory);
-    showPasses(status.passes);
-    showRequests(status.requests);
-    heard(status);
-    earlier = status;
+    rebuild(byId("passes"), status.passes, () => passCharts(status.passes));
   }
-}
+  earlier = status;
+});

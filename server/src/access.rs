@@ -75,21 +75,27 @@ pub fn cors(origins: &[Origin]) -> CorsLayer {
 }
 
 pub async fn require_key(State(app): State<Arc<App>>, request: Request, next: Next) -> Result<Response, ApiError> {
-    let headers = request.headers();
+    match check_key(app.settings.api_key.as_ref(), request.headers()) {
+        Ok(()) => Ok(next.run(request).await),
+        Err(error) => Err(refuse(request, error)),
+    }
+}
+
+pub fn check_key(key: Option<&ApiKey>, headers: &HeaderMap) -> Result<(), ApiError> {
     let header = |name| headers.get(name).and_then(|value| value.to_str().ok());
     let bearer = header(AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
     let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
     // A client of Anthropic's may send both, with a key for elsewhere in one.
     let given =
         Vec::from_iter(bearer.into_iter().chain(header("x-api-key")).map(|key| blake3::hash(key.trim().as_bytes())));
-    let message = match &app.settings.api_key {
+    let message = match key {
         Some(_) if given.is_empty() => {
             "this server needs its API key: send the header `Authorization: Bearer KEY`, or `x-api-key: KEY`"
         }
         Some(key) if !given.contains(&key.0) => "the API key is wrong",
-        _ => return Ok(next.run(request).await),
+        _ => return Ok(()),
     };
-    Err(refuse(request, ApiError::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key")))
+    Err(ApiError::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key"))
 }
 
 /// Any web page can make a browser post to a local port, or point its own name at one and read the answers.

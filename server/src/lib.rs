@@ -15,6 +15,7 @@ mod info;
 mod intake;
 mod job;
 mod lifecycle;
+mod mirror;
 mod monitor;
 mod page;
 mod request;
@@ -25,6 +26,7 @@ mod settings;
 pub use access::{ApiKey, Origin};
 pub use batch::{Batch, BatchAnswer};
 pub use lifecycle::{Loading, Server};
+pub use mirror::mirror;
 pub use settings::{Decoding, Settings, Timings};
 
 /// Said wherever the built-in model is in use.

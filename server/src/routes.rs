@@ -33,11 +33,17 @@ pub fn router(app: Arc<App>) -> Router {
     let counting = |endpoint| {
         post(move |State(app), request| with_body(app, request, move |app, bytes| tokens::count(app, endpoint, bytes)))
     };
+    let rendering = |endpoint| {
+        post(move |State(app), request| with_body(app, request, move |app, bytes| tokens::render(app, endpoint, bytes)))
+    };
     let apis = Endpoint::ALL
         .into_iter()
         .fold(Router::new(), |router, endpoint| router.route(endpoint.path(), generating(endpoint)))
         .route("/responses/input_tokens", counting(Endpoint::Responses))
         .route("/messages/count_tokens", counting(Endpoint::Messages))
+        .route("/chat/completions/render", rendering(Endpoint::Chat))
+        .route("/completions/render", rendering(Endpoint::Completions))
+        .route("/responses/render", rendering(Endpoint::Responses))
         .route("/cancel", post(|State(app), request| with_body(app, request, cancel)))
         .route("/models", get(info::models))
         .route("/models/{*id}", get(info::model));

@@ -3,7 +3,7 @@
 //! Lines are only ever appended, each with one write, so processes can share the file and a kill tears at most one line.
 //! A name's last line counts, and one without sums withdraws them. A folder that has the file is one that we may write to.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt::Write as _;
 use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
@@ -85,6 +85,17 @@ pub fn append<'a>(drive: &Path, entries: impl IntoIterator<Item = (&'a str, &'a 
         .open(&path)
         .and_then(|mut file| file.write_all(lines.as_bytes()))
         .map_err(StorageError::unwritable(&path))
+}
+
+/// All that a drive has ever had a checksum of.
+pub fn names(drive: &Path) -> Result<BTreeSet<String>> {
+    let text = read(drive)?.unwrap_or_default();
+    Ok(text.lines().filter_map(|line| line.strip_suffix(" .")?.split(' ').next()).map(String::from).collect())
+}
+
+pub fn are_of_one_model(one: &Path, other: &Path) -> Result<bool> {
+    let heading = |drive| read(drive).map(|text| text.and_then(|text| text.lines().next().map(String::from)));
+    Ok(heading(one)?.zip(heading(other)?).is_some_and(|(one, other)| one == other))
 }
 
 /// Adds a drive's checksums to those of the drives before it, which count where they disagree.

@@ -51,6 +51,13 @@ pub fn leave_unindexed(folder: &Path, is_ours_to_name: bool) {
     }
 }
 
+/// With the link by which it was kept from Spotlight.
+pub fn remove_empty_folder(folder: &Path) {
+    if folder.canonicalize().and_then(fs::remove_dir).is_ok() {
+        fs::remove_file(folder).ok();
+    }
+}
+
 fn hide_from_spotlight(folder: &Path, is_ours_to_name: bool) -> bool {
     if let Some((parent, name)) =
         folder.parent().zip(folder.file_name()).filter(|_| is_ours_to_name && !folder.exists())
@@ -79,5 +86,7 @@ mod tests {
         assert!(install.canonicalize().unwrap().ends_with("owner/model-1.5.noindex"));
         assert!(!hide_from_spotlight(&root.path().join("owner"), false));
         assert!(!root.path().join("owner/.metadata_never_index").exists());
+        remove_empty_folder(&install);
+        assert_eq!(root.path().join("owner").read_dir().unwrap().count(), 0);
     }
 }

@@ -1,6 +1,6 @@
 //! What is remembered of a model, as JSON in a folder's `.deltafin/`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -71,6 +71,9 @@ pub struct Install {
     pub complete: bool,
     /// Those that have arrived whole.
     pub files: BTreeMap<String, Published>,
+    /// Those of them that a user's drive had already, and that are never removed.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub found: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

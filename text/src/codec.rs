@@ -115,9 +115,14 @@ impl Codec {
         Guide::new(self, chat)
     }
 
+    /// Whether the model can reason before it answers.
+    pub fn thinks(&self) -> bool {
+        self.0.format.as_ref().is_some_and(|format| format.thinks())
+    }
+
     /// What the chat's request holds that changes nothing with this model.
     pub fn without_effect(&self, chat: &Chat) -> Vec<String> {
-        let thinks = self.0.format.as_ref().is_some_and(|format| format.thinks());
+        let thinks = self.thinks();
         chat.dropped.iter().chain(chat.thinking_fields.iter().filter(|_| !thinks)).cloned().collect()
     }
 

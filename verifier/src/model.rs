@@ -15,6 +15,7 @@ use crate::vision::Tower;
 use crate::{ImagePass, ModelError, Ops, PatchReader, Result, RowBytes, Sparsity, TowerShape, Watch};
 
 const DEFAULT_TILE_ROWS: usize = 512;
+const MODEL_TYPES: [&str; 6] = ["kimi_k3", "kimi_k31", "granitemoe", "qwen3", "qwen3_moe", "llama"];
 
 /// What the rest of the engine needs to know of a model.
 #[derive(Clone, Debug)]
@@ -45,6 +46,11 @@ impl Blueprint {
         Self::declare(&store.config, Manifest::open(store)?, int8)
     }
 
+    /// Goes by the type of model alone.
+    pub fn implements(config: &Config) -> bool {
+        config.text("model_type").is_ok_and(|kind| MODEL_TYPES.contains(&kind))
+    }
+
     /// The sizes of a model whose files aren't here. It can't be loaded.
     pub fn imagine(config: &Config, int8: bool) -> Result<Self> {
         Self::declare(config, Manifest::default(), int8)
@@ -58,9 +64,7 @@ impl Blueprint {
             "qwen3_moe" => Box::new(Decoder::declare(config, Family::Qwen3Moe, &mut manifest)?),
             "llama" => Box::new(Decoder::declare(config, Family::Llama, &mut manifest)?),
             other => {
-                let problem = format!(
-                    "is {other:?}, but only kimi_k3, kimi_k31, granitemoe, qwen3, qwen3_moe and llama are implemented"
-                );
+                let problem = format!("is {other:?}, but only {} are implemented", MODEL_TYPES.join(", "));
                 return Err(config.complain("model_type", problem).into());
             }
         };

@@ -14,7 +14,7 @@ use deltafin_engine::{Extras, Options, Request};
 use crate::model::ModelArgs;
 use crate::sampling::SamplingArgs;
 use crate::{Result, console, signals};
-use printer::Printer;
+pub use printer::Printer;
 use prompt::PromptArgs;
 
 #[derive(clap::Args)]

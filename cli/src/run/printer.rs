@@ -43,6 +43,15 @@ impl<'a> Printer<'a> {
         Ok(self.reply)
     }
 
+    /// The same for a reply that more follows on stdout.
+    pub fn finish_line(mut self) -> Result<Reply> {
+        self.end_stderr_line();
+        if self.stdout? && !self.reply.content.is_empty() && !self.reply.content.ends_with('\n') {
+            console::print("\n")?;
+        }
+        Ok(self.reply)
+    }
+
     fn show(&mut self, delta: &Delta) {
         match delta {
             Delta::Content(text) => {

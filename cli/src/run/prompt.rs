@@ -1,18 +1,20 @@
+use std::io::{IsTerminal, stdin};
 use std::path::PathBuf;
 
 use clap::ArgGroup;
 use deltafin_engine::Served;
 use deltafin_text::{Chat, Effort, Grammar, Guide, Outline, Prompt, Specials};
 
-use crate::{Result, input};
+use crate::{Result, console, input};
 
 #[derive(clap::Args)]
-#[command(group = ArgGroup::new("source").required(true), group = ArgGroup::new("message").multiple(true))]
+#[command(group = ArgGroup::new("source"), group = ArgGroup::new("message").multiple(true))]
 pub struct PromptArgs {
     /// The prompt. Without --chat, a special token's name means that token
     #[arg(long, value_name = "TEXT", group = "source", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// Read the prompt from a UTF-8 file of at most 128 MiB, in which CRLF counts as a line feed
+    /// Read the prompt from a UTF-8 file of at most 128 MiB, in which CRLF counts as a line feed; - is stdin
+    /// [default: stdin, unless that is a terminal]
     #[arg(long, value_name = "FILE", group = "source")]
     prompt_file: Option<PathBuf>,
     /// The prompt as token ids, such as 1,2,3
@@ -45,13 +47,26 @@ impl PromptArgs {
         self.chat || !self.image.is_empty()
     }
 
+    fn read_file(&self) -> Result<String> {
+        match &self.prompt_file {
+            Some(path) if path.as_os_str() == "-" => input::read_text(stdin().lock(), "stdin"),
+            Some(path) => input::read_text(input::open(path)?, &path.display().to_string()),
+            None => match (!stdin().is_terminal()).then(|| input::read_text(stdin().lock(), "stdin")).transpose()? {
+                Some(text) if !text.is_empty() => Ok(text),
+                _ => console::misuse(
+                    "a prompt is required: give --prompt, --prompt-file or --prompt-ids, or send it to stdin",
+                ),
+            },
+        }
+    }
+
     pub fn read(&self) -> Result<Input> {
-        let text = match (&self.prompt, &self.prompt_file) {
-            (Some(text), _) => text.clone(),
-            (None, Some(path)) => {
-                input::read_text(input::open(path)?, &path.display().to_string())?.replace("\r\n", "\n")
-            }
-            (None, None) => return Ok(Input::Ids(self.prompt_ids.clone())),
+        if !self.prompt_ids.is_empty() {
+            return Ok(Input::Ids(self.prompt_ids.clone()));
+        }
+        let text = match &self.prompt {
+            Some(text) => text.clone(),
+            None => self.read_file()?.replace("\r\n", "\n"),
         };
         if !self.is_chat() {
             return Ok(Input::Text(text));

@@ -56,6 +56,41 @@ fn status_follows_a_prompt_layer_by_layer() {
 }
 
 #[test]
+fn replayed_tokens_are_counted_apart() {
+    let server = TestServer::start(&[]);
+    for (limit, replayed) in [(10, 0), (25, 10), (18, 18)] {
+        let reply = server.whole(CHAT, &with(&user("Who are you?"), json!({"max_tokens": limit})));
+        let record = server.record_of(&reply["id"]);
+        assert_eq!([&record["completion_tokens"], &record["replayed_tokens"]], [limit, replayed]);
+    }
+}
+
+#[test]
+fn status_gives_a_running_replys_reuse_and_speed() {
+    let server = TestServer::start(&[]);
+    // Without `[EOS]`, `<|end_of_msg|>` and the tags, the reasoning never ends.
+    let bias = json!({"3841": -100, "3842": -100, "3843": -100, "3844": -100});
+    let chat = with(&user("Hello!"), json!({"logit_bias": bias}));
+    let start = server.whole(CHAT, &with(&chat, json!({"max_tokens": 10})));
+    let _stream = server.post(CHAT, &with(&chat, json!({"max_tokens": 50_000, "stream": true})));
+    let current = || server.get("/status").json("Status")["current"].take();
+    wait_until("it has a speed", || current()["tokens_per_second"].as_f64() > Some(0.0));
+    assert_eq!(current()["replayed_tokens"], 10);
+    assert_eq!(current()["cached_tokens"], used(&start, "prompt_tokens"));
+}
+
+#[test]
+fn status_says_how_the_model_thinks_and_samples() {
+    let model = |flags| TestServer::start(flags).get("/status").json("Status")["model"].take();
+    let usual = model(&[]);
+    assert_eq!(usual["reasoning_effort"], "max");
+    assert_eq!(usual["sampling"], Value::Null);
+    let changed = model(&["--reasoning-effort=none", "--sampling", "--temperature=0.5", "--top-p=0.75"]);
+    assert_eq!(changed["reasoning_effort"], "none");
+    assert_eq!(changed["sampling"], json!({"temperature": 0.5, "top_p": 0.75}));
+}
+
+#[test]
 fn drafted_tokens_are_marked_on_request() {
     let server = TestServer::start(&["--drafter=dspark", "--draft-width=7", "--response-memo-entries=0"]);
     let marks = |options: Value| {

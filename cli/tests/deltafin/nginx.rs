@@ -1,4 +1,4 @@
-//! The files in `deploy/`: two servers behind nginx, both installed from one mirror.
+//! Two servers behind `deploy/nginx.conf`.
 
 use std::fs;
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -7,7 +7,6 @@ use std::path::Path;
 use serde_json::json;
 
 use crate::support::chats::{continued, used, user};
-use crate::support::hub::{Hub, MINI, Manners};
 use crate::support::{CHAT, COMPLETIONS, Deltafin, Http, Running, TestServer, items, joined, repo, wait_until, with};
 
 /// Runs one of our files, with these replacements and on a free port of loopback in place of its own.
@@ -32,16 +31,8 @@ fn nginx(folder: &Path, name: &str, port: u16, changes: &[(&str, String)]) -> (R
 #[test]
 #[ignore = "needs nginx"]
 fn nginx_streams_at_once_and_keeps_a_conversation_on_one_server() {
-    let [folder, source, roots @ ..] = [(); 4].map(|()| tempfile::tempdir().unwrap());
-    let (hub, setup) = (Hub::start(Manners::default()), ["setup", "--full", "--model", MINI]);
-    hub.command(source.path(), &setup).succeeds();
-    hub.manners().is_down = true;
-    let (_mirror, mirror) =
-        nginx(folder.path(), "mirror.conf", 8081, &[("/var/lib/deltafin", source.path().display().to_string())]);
-    let [first, second] = roots.each_ref().map(|root| {
-        Deltafin::new(&setup).root(root.path()).env("HF_ENDPOINT", format!("http://{mirror}")).succeeds();
-        TestServer::at(root.path(), &["--model", MINI, "--api-key=key", "--parallel=1"])
-    });
+    let folder = tempfile::tempdir().unwrap();
+    let [first, second] = [(); 2].map(|()| TestServer::start(&["--api-key=key", "--parallel=1"]));
     let addresses = [("192.0.2.11:8000", first.address.to_string()), ("192.0.2.12:8000", second.address.to_string())];
     let (_proxy, proxy) = nginx(folder.path(), "nginx.conf", 8080, &addresses);
     Http::new(proxy).get("/v1/models").error(401);

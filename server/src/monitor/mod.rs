@@ -74,8 +74,10 @@ impl Monitor {
     /// A request runs from the first layer of its first prompt.
     fn hear(&self, record: &Record, choice: usize, event: &Event) {
         let running = &mut self.live().running;
-        if matches!(event, Event::Progress(_)) && !running.iter().any(|known| known.is(record)) {
-            running.push(Running::new(record));
+        if let Event::Progress(progress) = event
+            && !running.iter().any(|known| known.is(record))
+        {
+            running.push(Running::new(record, progress));
         }
         running.iter_mut().filter(|known| known.is(record)).for_each(|known| known.hear(record, choice, event));
     }

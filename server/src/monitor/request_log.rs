@@ -1,5 +1,6 @@
 //! One request's figures, from its arrival until both its client and the model have let go of it.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
@@ -49,15 +50,20 @@ pub struct Work {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub first_difference: Option<String>,
     pub completion_tokens: usize,
+    /// Those of them that an earlier attempt had written, and that took no time.
+    pub replayed_tokens: usize,
     pub drafted: usize,
     pub accepted: usize,
     pub queued_seconds: Option<f64>,
     pub first_token_seconds: Option<f64>,
     pub decode_seconds: f64,
     #[serde(skip)]
-    choices: usize,
+    pub choices: usize,
     #[serde(skip)]
     finished: usize,
+    /// The choices that the model has begun to read. Any token before that is replayed.
+    #[serde(skip)]
+    begun: BTreeSet<usize>,
 }
 
 impl Record {
@@ -134,10 +140,14 @@ impl RequestLog {
     pub fn hear(&self, choice: usize, event: &Event) {
         let mut record = self.record();
         match (event, &mut record.work) {
-            (Event::Progress(_), Some(work)) => _ = work.queued_seconds.get_or_insert_with(|| self.age()),
+            (Event::Progress(_), Some(work)) => {
+                work.queued_seconds.get_or_insert_with(|| self.age());
+                work.begun.insert(choice);
+            }
             (Event::Token(_), Some(work)) => {
                 work.first_token_seconds.get_or_insert_with(|| self.age());
                 work.completion_tokens += 1;
+                work.replayed_tokens += usize::from(!work.begun.contains(&choice));
             }
             (Event::Passed(pass), _) => return self.monitor.metrics.count_drafts(pass),
             _ => return,

@@ -27,15 +27,37 @@ pub struct Running {
     id: String,
     prompt_tokens: usize,
     tokens: usize,
+    replayed_tokens: usize,
+    cached_tokens: Option<usize>,
+    /// When the first token that was not replayed came.
+    writing_since: Option<Instant>,
+    tokens_per_second: Option<f64>,
     /// By choice.
     reading: BTreeMap<usize, Reading>,
     pub client_left: bool,
 }
 
+/// From a request's first progress. Several choices start at different times, so theirs is known only at the end.
+fn cached_tokens(record: &Record, progress: &Progress) -> Option<usize> {
+    let work = record.work.as_ref().filter(|work| work.choices == 1)?;
+    let unread = progress.total as usize / progress.layers.max(1);
+    let saved = (work.prompt_tokens + work.replayed_tokens).saturating_sub(unread);
+    Some(saved.min(work.prompt_tokens))
+}
+
 impl Running {
-    pub fn new(record: &Record) -> Self {
-        let id = record.id.clone().unwrap_or_default();
-        Self { id, prompt_tokens: record.prompt_tokens(), tokens: 0, reading: BTreeMap::new(), client_left: false }
+    pub fn new(record: &Record, progress: &Progress) -> Self {
+        Self {
+            id: record.id.clone().unwrap_or_default(),
+            prompt_tokens: record.prompt_tokens(),
+            tokens: 0,
+            replayed_tokens: 0,
+            cached_tokens: cached_tokens(record, progress),
+            writing_since: None,
+            tokens_per_second: None,
+            reading: BTreeMap::new(),
+            client_left: false,
+        }
     }
 
     pub fn is(&self, record: &Record) -> bool {
@@ -44,11 +66,22 @@ impl Running {
 
     pub fn hear(&mut self, record: &Record, choice: usize, event: &Event) {
         self.tokens = record.work.as_ref().map_or(0, |work| work.completion_tokens);
-        let &Event::Progress(progress) = event else { return self.end_prompt(choice) };
+        self.replayed_tokens = record.work.as_ref().map_or(0, |work| work.replayed_tokens);
+        let &Event::Progress(progress) = event else {
+            self.time_token();
+            return self.end_prompt(choice);
+        };
         let now = Instant::now();
         let known = self.reading.get(&choice).filter(|known| known.last.1.done <= progress.done);
         let first = known.map_or((now, progress.done), |known| known.first);
         self.reading.insert(choice, Reading { first, last: (now, progress) });
+    }
+
+    /// The prompt's pass yields the first token, so the clock starts there.
+    fn time_token(&mut self) {
+        let Some(after_first) = (self.tokens - self.replayed_tokens).checked_sub(1) else { return };
+        let seconds = self.writing_since.get_or_insert_with(Instant::now).elapsed().as_secs_f64();
+        self.tokens_per_second = (after_first > 0).then(|| after_first as f64 / seconds);
     }
 
     pub fn end_prompt(&mut self, choice: usize) {
@@ -66,7 +99,10 @@ impl Running {
         json!({
             "id": self.id,
             "prompt_tokens": self.prompt_tokens,
+            "cached_tokens": self.cached_tokens,
             "completion_tokens": self.tokens,
+            "replayed_tokens": self.replayed_tokens,
+            "tokens_per_second": self.tokens_per_second,
             "prompt": prompt,
             "client_left": self.client_left,
         })

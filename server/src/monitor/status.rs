@@ -51,6 +51,7 @@ pub async fn status(State(app): State<Arc<App>>) -> Json<Value> {
     let memory = memory_parts(&served.plan)
         .into_iter()
         .map(|(place, part, bytes)| json!({"place": place, "part": part, "bytes": bytes}));
+    let sampling = json!({"temperature": app.decoding.temperature, "top_p": app.decoding.top_p});
     Json(json!({
         "uptime": app.monitor.started.elapsed().as_secs_f64(),
         "model": {
@@ -59,6 +60,9 @@ pub async fn status(State(app): State<Arc<App>>) -> Json<Value> {
             "spine": served.spine.name(),
             "context_length": served.context,
             "processors": served.processors,
+            "images": served.codec.patch_size().is_ok(),
+            "reasoning_effort": served.codec.thinks().then(|| app.settings.reasoning_effort.to_string()),
+            "sampling": app.decoding.samples.then_some(sampling),
         },
         "queue": {
             "running": load.running > 0,

@@ -52,6 +52,21 @@ pub fn count(app: &App, endpoint: Endpoint, bytes: &[u8]) -> Result<Response, Ap
     Ok(naming(&no_effect, Json(reply).into_response()))
 }
 
+/// The ids of a request's prompts, by which a router finds the server that has seen them.
+pub fn render(app: &App, endpoint: Endpoint, bytes: &[u8]) -> Result<Response, ApiError> {
+    #[derive(Serialize)]
+    struct Rendered {
+        token_ids: Vec<u32>,
+    }
+
+    let body = Body::parse(bytes, &app.settings.ignored_fields)?;
+    body.check(app.schema(endpoint), app)?;
+    let (prompts, _) = endpoint.read(app, &body, MAX_TOKENS)?;
+    counted(prompts.named.iter().map(|(_, prompt)| prompt.ids.len()).sum())?;
+    let all = Vec::from_iter(prompts.named.into_iter().map(|(_, prompt)| Rendered { token_ids: prompt.ids }));
+    Ok(if endpoint == Endpoint::Completions { Json(all).into_response() } else { Json(all.first()).into_response() })
+}
+
 fn counted(tokens: usize) -> Result<usize, ApiError> {
     match tokens {
         ..MAX_TOKENS => Ok(tokens),

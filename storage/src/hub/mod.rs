@@ -1,5 +1,6 @@
 //! A repository on a model hub, reached only by its `resolve` URLs.
 
+mod cache;
 mod downloaders;
 mod outage;
 mod request;
@@ -16,6 +17,7 @@ use ureq::{Agent, Proxy};
 
 use crate::records::Published;
 use crate::{Result, StorageError};
+pub use cache::cached_models;
 pub(crate) use downloaders::{Downloaders, MOST_OPEN_FILES};
 use outage::Outage;
 use request::{Answer, Failure};

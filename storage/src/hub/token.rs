@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::variable;
+use super::{cache, variable};
 
 pub struct Token {
     secret: String,
@@ -13,10 +13,7 @@ pub struct Token {
 }
 
 fn saved_at() -> Option<PathBuf> {
-    let folder = |name| variable(name).map(PathBuf::from);
-    let cache = || folder("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
-    let home = || folder("HF_HOME").or_else(|| Some(cache()?.join("huggingface")));
-    folder("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")))
+    cache::folder("HF_TOKEN_PATH").or_else(|| Some(cache::home()?.join("token")))
 }
 
 impl Token {

@@ -22,7 +22,7 @@ pub use warming::Warming;
 const CONFIG: &str = "config.json";
 /// A model that lacks it is text only.
 const PREPROCESSOR: &str = "preprocessor_config.json";
-const SMALL_FILES: [&str; 9] = [
+pub const SMALL_FILES: [&str; 9] = [
     CONFIG,
     PREPROCESSOR,
     INDEX,
@@ -115,13 +115,8 @@ impl Setup {
         let is_top_up = own_config.is_some();
         let config = own_config.map_or_else(|| repo.config(), Ok)?;
         accept(&config)?;
-        let install = Install {
-            repo: name.into(),
-            revision: repo.revision.clone(),
-            streams,
-            complete: false,
-            files: before.files,
-        };
+        let install =
+            Install { repo: name.into(), revision: repo.revision.clone(), streams, complete: false, ..before };
 
         let remembered = Remembered::load(folder)?.unwrap_or_default().drives;
         let (remembered, absent): (Vec<_>, Vec<_>) = remembered.into_iter().partition(|drive| is_mounted(drive));
@@ -259,8 +254,10 @@ impl Setup {
                 progress(file.size);
                 return Ok(());
             }
+            let was_there = !target.is_ours && target.present() > 0;
             target.fetch(home, progress)?;
             let mut install = install.lock().unwrap_or_else(PoisonError::into_inner);
+            install.found.extend(was_there.then(|| name.clone()));
             install.files.insert(name.clone(), file.clone());
             // A top-up is recorded only at its end, so that one which is cut short is still known for one.
             if self.is_top_up {

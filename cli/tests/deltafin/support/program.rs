@@ -11,13 +11,14 @@ use super::wait_until;
 /// One invocation of a binary, with an empty model root of its own.
 pub struct Deltafin {
     command: Command,
-    root: TempDir,
+    /// Its model root first.
+    folders: Vec<TempDir>,
 }
 
 /// A child that is killed if the test ends first.
 pub struct Running {
     pub child: Child,
-    _root: TempDir,
+    _folders: Vec<TempDir>,
 }
 
 impl Deltafin {
@@ -37,6 +38,9 @@ impl Deltafin {
             .args(args)
             .env("DELTAFIN_ROOT", root.path())
             .env("HF_HOME", root.path())
+            .env("DELTAFIN_CONFIG", "/dev/null")
+            .env_remove("HF_HUB_CACHE")
+            .env_remove("HUGGINGFACE_HUB_CACHE")
             .env_remove("HF_TOKEN")
             .env_remove("HF_TOKEN_PATH")
             .env_remove("DELTAFIN_API_KEY");
@@ -45,12 +49,24 @@ impl Deltafin {
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         // Without a desktop, Mesa's choice of a device complains on stderr.
         command.env("NODEVICE_SELECT", "1");
-        Self { command, root }
+        Self { command, folders: vec![root] }
     }
 
     /// A model root that outlives it, in place of its own.
     pub fn root(mut self, root: &Path) -> Self {
         self.command.arg("--model-root").arg(root);
+        self
+    }
+
+    /// The folder lasts as long as it does.
+    pub fn keeping(mut self, folder: TempDir) -> Self {
+        self.folders.push(folder);
+        self
+    }
+
+    /// For one whose output nobody reads.
+    pub fn quiet(mut self) -> Self {
+        self.command.stdout(Stdio::null()).stderr(Stdio::null());
         self
     }
 
@@ -85,7 +101,7 @@ impl Deltafin {
 
     /// Its stdout and stderr are pipes.
     pub fn spawn(mut self) -> Running {
-        Running { child: self.command.spawn().unwrap(), _root: self.root }
+        Running { child: self.command.spawn().unwrap(), _folders: self.folders }
     }
 
     /// Requires success, and gives stdout and stderr.
