@@ -96,6 +96,9 @@ class Check:
         settings = ["--prefill-chunk=19", "--expert-cache=0", "--drafter=lookup --draft-width=9"]
         short = [*noise(270), "--max-new=40"]
         self.same_bits("k3-tiny", ["--model", str(REPO / "fixtures/k3-tiny"), *short], settings, [0, 0.5, 3])
+        self.same_bits("k31-tiny", ["--model", str(REPO / "fixtures/k31-tiny"), *short], settings, [0, 3])
+        image = ["--image", str(REPO / "fixtures/vision-images/plain.png"), "--prompt=What is it?", "--max-new=8"]
+        self.same_bits("an image", ["--model", str(REPO / "fixtures/vision-tiny"), *image], settings[:1], [3])
         for seed, geometry in enumerate(ODD_GEOMETRIES):
             model = self.make(f"odd-{seed}", "make_k3.py", f"--seed {seed} {geometry}")
             self.same_bits(f"geometry {seed}", ["--model", model, *short], settings[:1], [0])

@@ -57,7 +57,8 @@ test("Continue goes on from a stopped reply", async (test) => {
   const body = await say(page, "Hello!");
   await grows(page);
   await stop(page);
-  assert.deepEqual(await sentBy(page, "Continue"), body);
+  // The browser reports a request either as the page sent it or as `makeEndless` changed it.
+  assert.deepEqual((await sentBy(page, "Continue")).messages, body.messages);
   await grows(page);
   await stop(page);
   await assertUnbroken(page, server, body);
