@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use deltafin_engine::{Card, Engine, Extras, Options, PortableCard, Source, Spine, Survey, budget, known_models};
-use deltafin_kernels::{Activation, Cpu, Device, Format, Isa, Matrix, Mlp};
+use deltafin_kernels::{Cpu, Isa, Subnormals, check_operations};
 use deltafin_storage::{Catalog, Size, free_space};
 use deltafin_text::Codec;
 
@@ -100,25 +100,6 @@ fn models(report: &mut Report, args: &Args, machine: (Option<u64>, Option<Gpu>))
         .try_for_each(|other| report.note("model", format_args!("{} is here too; --model checks it", other.name)))
 }
 
-/// The results of an MLP for a few numbers of rows.
-fn bits(device: &dyn Device) -> Result<Vec<u32>> {
-    const WIDTH: usize = 160;
-    let noise =
-        |len: usize, mask: u8, set: u8| Vec::from_iter((0..len).map(|at| (at * at / 7 + at) as u8 & mask | set));
-    let matrix = |format: Format, values: Vec<u8>| {
-        Matrix::new(format, WIDTH, WIDTH, values.into(), noise(WIDTH * format.scale_bytes(WIDTH), 3, 120).into())
-    };
-    let bf16 = matrix(Format::Bf16, noise(2 * WIDTH * WIDTH, 0x81, 0x3c));
-    let mlp = Mlp { gate: matrix(Format::Mxfp4, noise(WIDTH * WIDTH / 2, 255, 0)), up: bf16.clone(), down: bf16 };
-    let mut all = Vec::new();
-    for rows in [1, 5, 70] {
-        let x = Vec::from_iter(noise(rows * WIDTH, 255, 0).into_iter().map(|byte| f32::from(byte) / 128.0 - 1.0));
-        let y = device.mlp(&mlp, Activation::Situ { gate_cap: 4.0, up_cap: 25.0 }, &device.upload(&x, WIDTH)?)?;
-        all.extend(device.download(&y)?.into_iter().map(f32::to_bits));
-    }
-    Ok(all)
-}
-
 /// The first of CUDA and Metal or Vulkan that can be used. One that is there and can't be is a problem.
 fn gpu(report: &mut Report, options: &Options, extras: &Extras) -> Result<Option<Gpu>> {
     let problems = report.problems.len();
@@ -145,12 +126,11 @@ fn gpu(report: &mut Report, options: &Options, extras: &Extras) -> Result<Option
 /// The card, if it gives the bits of the scalar code.
 fn cuda(card: Card, options: &Options) -> Result<(Card, String)> {
     let speeds = machine::card(&card, options).map_err(|cause| format!("{} can't be used: {cause}", card.gpu.name))?;
-    if bits(&card.open(options, false)?)? != bits(&Cpu::new(Some(Isa::Scalar), Some(1))?)? {
-        return Err(format!(
-            "{} gives other bits than scalar code; use --device cpu, and test the card",
-            card.gpu.name
-        )
-        .into());
+    if let Some(how) = check_operations(&card.open(options, false)?, Subnormals::Keep)? {
+        let name = &card.gpu.name;
+        return Err(
+            format!("{name} gives other bits than scalar code ({how}); use --device cpu, and test the card").into()
+        );
     }
     let (name, speeds) = (&card.gpu.name, machine::describe_card(speeds));
     let text = format!("{name} gives the same bits, and {} may be used; {speeds}", Size(card.budget));
@@ -159,12 +139,10 @@ fn cuda(card: Card, options: &Options) -> Result<(Card, String)> {
 
 /// Every instruction set must give the bits of the scalar code.
 fn kernels(options: &Options) -> Result<((), String)> {
-    let bits = |isa: Isa| bits(&Cpu::new(Some(isa), options.threads)?);
-    let definition = bits(Isa::Scalar)?;
     for isa in Isa::available().chain(options.isa) {
-        if bits(isa)? != definition {
+        if let Some(how) = check_operations(&Cpu::new(Some(isa), options.threads)?, Subnormals::Keep)? {
             return Err(format!(
-                "{isa} gives other bits than scalar code; choose another with --isa, \
+                "{isa} gives other bits than scalar code ({how}); choose another with --isa, \
                  and test the processor and its memory"
             )
             .into());

@@ -37,6 +37,7 @@ mod softmax;
 mod sparse;
 #[allow(unsafe_code)]
 mod subnormals;
+mod trials;
 
 pub use allocator::Allocator;
 pub use buffer::Buffer;
@@ -52,6 +53,7 @@ pub use operands::{
 pub use rotation::{Pairing, Rotation};
 pub use sampling::Sampling;
 pub use subnormals::Subnormals;
+pub use trials::check_operations;
 
 /// Changes whenever any result's bits do, so that no state is resumed under another arithmetic.
 pub const ARITHMETIC_VERSION: u32 = 1;

@@ -23,6 +23,8 @@ pub enum Format {
     Packed,
 }
 
+pub const FORMATS: [Format; 5] = [Format::F32, Format::Bf16, Format::Mxfp4, Format::Int8, Format::Packed];
+
 impl Format {
     /// Bytes of `cols` weights, scales apart.
     pub const fn bytes(self, cols: usize) -> usize {

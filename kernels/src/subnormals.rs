@@ -26,6 +26,13 @@ impl FromStr for Subnormals {
 }
 
 impl Subnormals {
+    /// All NaNs are alike. When flushing, so are values up to 2⁻¹²⁶: processors disagree on the last rounding below it, and
+    /// on the sign of a flushed zero.
+    pub(crate) fn are_alike(self, a: f32, b: f32) -> bool {
+        let is_flushed = |value: f32| self == Self::Flush && value.abs().to_bits() <= f32::MIN_POSITIVE.to_bits();
+        a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan() || is_flushed(a) && is_flushed(b)
+    }
+
     /// Runs `work` on this thread in this mode.
     #[inline(always)]
     pub(crate) fn apply<T>(self, work: impl FnOnce() -> T) -> T {

@@ -232,7 +232,8 @@ fn an_oversized_image_is_refused_from_its_header() {
 
 #[test]
 fn without_a_usable_tower_text_works_and_an_image_is_told_why() {
-    let damages: [(fn(&Path), &str); 5] = [
+    type Damage = fn(&Path);
+    let damages: [(Damage, &str); 5] = [
         (|model| std::fs::remove_file(model.join("preprocessor_config.json")).unwrap(), "put preprocessor_config.json"),
         (|model| std::fs::remove_file(model.join(TOWER_SHARD)).unwrap(), "is missing"),
         (|model| edit(model.join(TOWER_SHARD), |bytes| bytes.truncate(30_000)), "is truncated"),

@@ -78,7 +78,7 @@ fn bad_input_gives_one_message() {
         (&["--prompt-file", &path("missing")], &path("missing")),
         (&["--prompt-file", &path("utf16")], "must be saved as UTF-8"),
         (&["--prompt-file", &path("huge")], "128 MiB"),
-        (&["--prompt", "x", "--device", "metal"], "unknown device"),
+        (&["--prompt", "x", "--device", "tpu"], "unknown device"),
         (&["--prompt", "x", "--spine", "int4"], "use bf16 or int8"),
         (&["--prompt", "x", "--expert-cache", "lots"], "such as 0, 512K"),
         (&["--prompt", "x", "--model", "no-such-model"], "no-such-model"),

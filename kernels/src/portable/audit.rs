@@ -21,13 +21,6 @@ impl Audit {
     }
 }
 
-/// All NaNs are alike. So are values up to 2⁻¹²⁶: processors disagree on the last rounding below it, and on the sign of
-/// a flushed zero.
-pub fn are_alike(a: f32, b: f32) -> bool {
-    let is_tiny = |value: f32| value.abs().to_bits() <= f32::MIN_POSITIVE.to_bits();
-    a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan() || is_tiny(a) && is_tiny(b)
-}
-
 impl Portable {
     /// `out` is the product of `x` from its row `first` on.
     pub(super) fn offer_for_audit(&self, matrix: &Matrix, x: &Buffer, first: usize, out: &Buffer) -> Result<()> {
@@ -58,7 +51,7 @@ impl Portable {
         let (weights, token) = operands.split_at(operands.len() / 2);
         let ours =
             Subnormals::Flush.apply(|| math::dot(weights, token) * if format == Format::Int8 { scale } else { 1.0 });
-        if !are_alike(ours, theirs) {
+        if !Subnormals::Flush.are_alike(ours, theirs) {
             return Err(queue.fail(format!("it gave {theirs:e} for a product that is {ours:e}")));
         }
         values.truncate(len(buffer));

@@ -6,6 +6,7 @@ use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
 
 use super::native::Native;
 use crate::Format;
+use crate::matrix::FORMATS;
 
 macro_rules! source {
     ($($file:literal)+) => {
@@ -42,8 +43,6 @@ macro_rules! kernels {
         }
     };
 }
-
-pub const FORMATS: [Format; 5] = [Format::F32, Format::Bf16, Format::Mxfp4, Format::Int8, Format::Packed];
 
 kernels! {
     Tick: "tick",

@@ -8,6 +8,17 @@ mod rows;
 mod sparse;
 mod support;
 
+use deltafin_kernels::{Cpu, Subnormals, check_operations};
+
+#[test]
+fn the_check_of_operations_passes_a_device_in_its_own_mode_only() {
+    for mode in [Subnormals::Keep, Subnormals::Flush] {
+        assert_eq!(check_operations(&Cpu::with_subnormals(None, Some(2), mode).unwrap(), mode).unwrap(), None);
+    }
+    let flushing = Cpu::with_subnormals(None, Some(1), Subnormals::Flush).unwrap();
+    assert!(check_operations(&flushing, Subnormals::Keep).unwrap().unwrap().starts_with("products"));
+}
+
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_the_kernels_for_an_old_card_and_a_new_one() {
