@@ -82,7 +82,8 @@ impl Gpus {
     pub fn open(&self, demands: &Demands, plan: &Plan, options: &Options, extras: &Extras) -> Result<Opened> {
         let subnormals = extras.subnormals.unwrap_or_default();
         let cpu = Cpu::with_subnormals(options.isa, options.threads, subnormals)?;
-        let threads = format!("{} threads ({})", cpu.threads(), cpu.isa());
+        let plural = if cpu.threads() == 1 { "" } else { "s" };
+        let threads = format!("{} thread{plural} ({})", cpu.threads(), cpu.isa());
         let mut opened = Opened {
             device: Arc::new(cpu),
             kind: "cpu",

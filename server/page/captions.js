@@ -30,10 +30,12 @@ function progress(turn) {
   const reply = replyTo(turn);
   if (reply && !reply.isConnected) return turn.attempts.length > 0 ? "Rejoining…" : "Sending…";
   const { running, queue } = server.status;
-  const own = runningRequest(turn);
+  // A prompt of several passes is read on by an earlier attempt, which the newest waits for.
+  const reading = running.find(({ id, prompt }) => prompt && turn.attempts.includes(id));
+  const own = runningRequest(turn) ?? reading;
   if (!own && queue.waiting === 0) return "Starting…";
   if (!own) return `In the queue, with ${queue.waiting} waiting in all and ${queue.running_requests} running.`;
-  const sentences = [activity(own)];
+  const sentences = [activity({ ...own, client_left: false })];
   if (isRewriting(turn)) sentences.push(`The server lost this reply, and has written ${percent(reply.caughtUp, 1)} of it again.`);
   const limit = turn.options.max_tokens;
   if (!own.prompt && limit && own.tokens_per_second) {

@@ -12,7 +12,7 @@ export function activity({ prompt, prompt_tokens: promptTokens, completion_token
   if (!prompt) return `Writing a reply: ${count(tokens)} tokens so far.`;
   const { done, layer, layers, seconds_left: left } = prompt;
   const estimate = left === null ? "" : `, about ${duration(left)} left`;
-  const why = hasLeft ? " Its client has left, so it goes last." : "";
+  const why = hasLeft ? " Its client has left, and it is read on for a retry." : "";
   return `Reading a prompt of ${count(promptTokens)} tokens: ${percent(done, 1)}, layer ${layer} of ${layers}${estimate}.${why}`;
 }
 

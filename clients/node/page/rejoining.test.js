@@ -30,12 +30,14 @@ test("a reload rejoins a prompt where it has got to", async (test) => {
   await until("two passes are done", async () => (await server.status()).passes.length >= 2);
   const first = (await server.status()).current.id;
   await page.reload();
-  let second;
-  await until("it is asked again", async () => (second = (await server.status()).running.find(({ id }) => id !== first)));
-  assert.ok(second.cached_tokens >= 128, JSON.stringify(second));
+  await until("it is asked again", async () => (await server.status()).queue.waiting === 1);
   await shows(page, ".standing", "Reading a prompt");
+  assert.deepEqual((await server.status()).running.map(({ id }) => id), [first]);
   await stop(page);
-  await until("neither attempt runs", async () => (await server.status()).running.length === 0);
+  await until("neither attempt runs", async () => {
+    const { running, queue } = await server.status();
+    return running.length + queue.waiting === 0;
+  });
 });
 
 test("a reply goes on after the server restarts, even with a reload as well", async (test) => {
