@@ -16,5 +16,7 @@ flags=(
     # A server is not healthy until its model has loaded.
     --worker-startup-timeout-secs 3600 --worker-startup-check-interval 1
     --health-check-interval-secs 5
+    # Each of a request's five tries goes to its own server until that counts as down, which by default takes ten.
+    --cb-failure-threshold 3
 )
 exec vllm-router "${flags[@]}" "$@"
