@@ -119,6 +119,7 @@ pub fn server_main() -> ExitCode {
 }
 
 fn execute(command: Command, names_model: bool) -> ExitCode {
+    deltafin_kernels::portable::skip_mesas_device_layer();
     console::show_notices();
     machine::allow_many_files();
     let done = |result: Result<()>| result.map(|()| ExitCode::SUCCESS);

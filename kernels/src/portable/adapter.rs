@@ -44,6 +44,16 @@ pub struct Adapter {
     pub(super) wgpu: wgpu::Adapter,
 }
 
+/// Without a desktop, Mesa's layer for choosing a device prints an "error" that is none. We choose by ourselves. This does
+/// nothing once the process has a second thread.
+pub fn skip_mesas_device_layer() {
+    let is_alone = std::fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1);
+    if is_alone && std::env::var_os("XDG_RUNTIME_DIR").is_none() {
+        // SAFETY: no other thread can be reading the environment.
+        unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
+    }
+}
+
 impl Adapter {
     /// Cards first, and imitations last.
     pub fn all(api: Api) -> Result<Vec<Self>> {

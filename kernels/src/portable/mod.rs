@@ -4,6 +4,8 @@
 //! activations and state stay on the card, and an operation returns once it has been recorded.
 
 mod adapter;
+#[cfg(all(test, not(target_os = "macos")))]
+mod amd_tests;
 mod attention;
 mod audit;
 mod check;
@@ -32,7 +34,7 @@ use bytemuck::Pod;
 
 use crate::card::{self, Card, Pace, lock};
 use crate::{Activation, Buffer, Cpu, Device, DeviceError, ExpertRows, Format, Isa, Matrix, Subnormals};
-pub use adapter::{Adapter, Api};
+pub use adapter::{Adapter, Api, skip_mesas_device_layer};
 use kernels::Kernel;
 use memory::{Block, Memory, Span};
 use queue::Queue;

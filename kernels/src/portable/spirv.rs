@@ -8,18 +8,18 @@ const HEADER_WORDS: usize = 5;
 
 const EXTENSION: u32 = 10;
 const EXT_INST_IMPORT: u32 = 11;
-const EXT_INST: u32 = 12;
+pub const EXT_INST: u32 = 12;
 const ENTRY_POINT: u32 = 15;
 const EXECUTION_MODE: u32 = 16;
 const CAPABILITY: u32 = 17;
-const DECORATE: u32 = 71;
+pub const DECORATE: u32 = 71;
 const MEMBER_DECORATE: u32 = 72;
 const FMA_KHR: u32 = 4427;
 /// Negation, addition, subtraction, multiplication, and that of a vector by a scalar.
 const ARITHMETIC: [u32; 5] = [127, 129, 131, 133, 142];
 
-const GLSL_FMA: u32 = 50;
-const NO_CONTRACTION: u32 = 42;
+pub const GLSL_FMA: u32 = 50;
+pub const NO_CONTRACTION: u32 = 42;
 const FMA_CAPABILITY: u32 = 6030;
 /// Each a capability and its execution mode.
 const FLUSH_TO_ZERO: [u32; 2] = [4465, 4460];
@@ -44,6 +44,16 @@ fn extension(name: &str) -> Vec<u32> {
     instruction(EXTENSION, &words)
 }
 
+/// A module's header, and each of its instructions.
+pub fn instructions(words: &[u32]) -> (&[u32], Vec<Vec<u32>>) {
+    let (header, mut rest) = words.split_at(HEADER_WORDS);
+    let mut all = Vec::new();
+    while let Some(first) = rest.first() {
+        all.push(rest.split_off(..(first >> 16) as usize).expect("a whole instruction").to_vec());
+    }
+    (header, all)
+}
+
 pub fn write(kernel: &Translated, controls: Controls) -> Vec<u32> {
     let options = spv::Options {
         lang_version: (1, 3),
@@ -54,11 +64,7 @@ pub fn write(kernel: &Translated, controls: Controls) -> Vec<u32> {
         ..Default::default()
     };
     let words = spv::write_vec(&kernel.module, &kernel.info, &options, None).expect("a valid kernel");
-    let (header, mut rest) = words.split_at(HEADER_WORDS);
-    let mut all = Vec::new();
-    while let Some(first) = rest.first() {
-        all.push(rest.split_off(..(first >> 16) as usize).expect("a whole instruction").to_vec());
-    }
+    let (header, mut all) = instructions(&words);
 
     let opcode = |words: &[u32]| words[0] & 0xffff;
     let mut exact = Vec::new();

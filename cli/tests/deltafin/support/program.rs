@@ -47,8 +47,6 @@ impl Deltafin {
         // No test may reach a real hub.
         command.env("HF_ENDPOINT", "no hub").env("NO_PROXY", "*");
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        // Without a desktop, Mesa's choice of a device complains on stderr.
-        command.env("NODEVICE_SELECT", "1");
         Self { command, folders: vec![root] }
     }
 
