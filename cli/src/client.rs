@@ -1,5 +1,6 @@
 //! Calling a running server, for `status` and `chat`.
 
+use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -36,14 +37,20 @@ pub struct Client {
 }
 
 pub enum Health {
-    /// Nothing listens there, for this reason.
+    /// No server of ours listens there, for this reason.
     Absent(String),
+    /// One may be there, but can't be used.
+    Failing(String),
     Loading,
     /// With its model's name.
     Serving(String),
 }
 
 impl ServerArgs {
+    pub fn is_this_machine(&self) -> bool {
+        self.host.parse().map_or(self.host == "localhost", |host: IpAddr| host.is_loopback() || host.is_unspecified())
+    }
+
     pub fn client(&self) -> Client {
         // The server's own config may name all of its machine's addresses.
         let host = match self.host.parse() {
@@ -78,10 +85,15 @@ impl Client {
 
     pub fn health(&self) -> Health {
         match self.call("/health").map(|mut response| json(&mut response)) {
-            Err(cause) => Health::Absent(cause.to_string()),
+            Err(ureq::Error::Io(cause)) if cause.kind() == ErrorKind::ConnectionRefused => {
+                Health::Absent(cause.to_string())
+            }
+            Err(cause @ ureq::Error::Protocol(_)) => Health::Absent(cause.to_string()),
+            Err(cause) => Health::Failing(cause.to_string()),
             Ok(health) if health["error"]["code"] == "loading" => Health::Loading,
             Ok(health) => match (health["model"].as_str(), health["error"]["message"].as_str()) {
                 (Some(model), _) => Health::Serving(model.into()),
+                (_, Some(problem)) if health["error"]["code"] == "device_lost" => Health::Failing(problem.into()),
                 (_, problem) => Health::Absent(problem.unwrap_or("another program answers there").into()),
             },
         }

@@ -157,7 +157,8 @@ fn model(report: &mut Report, source: Source, args: &Args, (memory, card): &(Opt
     let survey =
         report.check("model", Survey::open(source, options).map(|survey| (survey, found)).map_err(Into::into))?;
     let described = |codec: Codec| (codec.clone(), format!("{} ids", codec.tokenizer().vocab_size()));
-    let codec = report.check("tokenizer", Codec::open(meta).map(described).map_err(Into::into))?;
+    let codec = survey.as_ref().map_or_else(|| Ok(Codec::open(meta)?), Survey::codec);
+    let codec = report.check("tokenizer", codec.map(described).map_err(Into::into))?;
     let Some(mut survey) = survey else { return Ok(()) };
     match codec.filter(|_| survey.blueprint.tower().is_some()).map(|codec| survey.lacks_sight(&codec)) {
         Some(Some(reason)) => report.note("images", reason)?,

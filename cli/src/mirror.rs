@@ -2,7 +2,8 @@
 
 use std::net::TcpListener;
 
-use deltafin_engine::{install_folder, known_models};
+use deltafin_engine::{Known, install_folder, known_models};
+use deltafin_storage::Store;
 
 use crate::Result;
 use crate::model::Root;
@@ -23,9 +24,16 @@ pub fn mirror(args: &Args) -> Result<()> {
     let options = args.root.options();
     let key = args.api_key.as_deref().map(str::parse).transpose()?;
     let installed = known_models(&options).into_iter().filter(|known| known.is_installed);
-    let names = Vec::from_iter(installed.map(|known| known.name));
+    let (whole, partial): (Vec<_>, Vec<_>) =
+        installed.partition(|known| Store::is_ready(&known.folder) && !Store::is_streaming_install(&known.folder));
+    for Known { name, .. } in partial {
+        tracing::warn!(
+            "{name} is left out, as it is not all here; `deltafin setup --full --model {name}` fetches the rest"
+        );
+    }
+    let names = Vec::from_iter(whole.into_iter().map(|known| known.name));
     if names.is_empty() {
-        return Err("no model is installed, so there is nothing to serve; see `deltafin setup`".into());
+        return Err("no model is installed whole, so there is nothing to serve; see `deltafin setup`".into());
     }
     let listener = TcpListener::bind(&args.listen)
         .map_err(|error| format!("cannot listen on {}: {error}; choose another --listen", args.listen))?;

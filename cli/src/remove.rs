@@ -30,11 +30,17 @@ pub fn remove(args: &Args) -> Result<()> {
     let Known { name, folder, .. } = find(args)?;
     let not_ours =
         || format!("{name} in {} was not installed by `deltafin setup`, so it is left alone", folder.display());
-    let installed = Installed::open(&folder)?.ok_or_else(not_ours)?;
+    let mut installed = Installed::open(&folder)?.ok_or_else(not_ours)?;
+    let others = known_models(&args.root.options()).into_iter().filter(|other| other.folder != folder);
+    others
+        .filter_map(|other| Installed::open(&other.folder).ok()?)
+        .for_each(|other| installed.share_drives_with(&other));
+    installed.check_unused()?;
     let holdings = installed.holdings()?;
     let bytes = Size(holdings.iter().map(|holding| holding.bytes).sum());
     line(format_args!("This removes {name}, {bytes}:"))?;
     for Holding { folder, files, bytes, .. } in &holdings {
+        let folder = folder.canonicalize()?;
         line(format_args!("  {} files, {}, in {}", files.len(), Size(*bytes), folder.display()))?;
     }
     for drive in installed.absent_drives() {

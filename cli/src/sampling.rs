@@ -20,17 +20,24 @@ pub struct SamplingArgs {
 
 impl SamplingArgs {
     pub fn sampling(&self) -> Option<Sampling> {
-        let seed = self.seed.unwrap_or_else(|| fastrand::u32(..).into());
-        let sampling = Sampling::new(self.temperature?, seed)?.with_top_p(self.top_p);
-        if self.seed.is_none() {
+        Some(Sampling::new(self.drawing()?, self.seed())?.with_top_p(self.top_p))
+    }
+
+    fn drawing(&self) -> Option<f32> {
+        self.temperature.filter(|&temperature| Sampling::new(temperature, 0).is_some())
+    }
+
+    fn seed(&self) -> u64 {
+        self.seed.unwrap_or_else(|| {
+            let seed = fastrand::u32(..).into();
             tracing::info!("sampling with --seed {seed}");
-        }
-        Some(sampling)
+            seed
+        })
     }
 
     /// The same as the fields of a request.
     pub fn fields(&self) -> Value {
-        let seed = self.seed.unwrap_or_else(|| fastrand::u32(..).into());
+        let seed = self.drawing().map(|_| self.seed());
         self.temperature
             .map_or(json!({}), |temperature| json!({"temperature": temperature, "top_p": self.top_p, "seed": seed}))
     }

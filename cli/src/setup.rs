@@ -3,10 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use clap::ArgGroup;
-use deltafin_engine::{Options, Source, Survey, earlier_drafter, earlier_install, install_folder};
+use deltafin_engine::{
+    Options, Source, Survey, earlier_drafter, earlier_install, install_folder, known_models, matching,
+};
 use deltafin_storage::{
-    Config, DSPARK_REPO, K3_REPO, Manifest, QWEN_REPOS, Repo, Setup, Size, Store, Usage, Warming, Weights,
-    cached_models,
+    Config, DSPARK_REPO, EarlierTower, K3_REPO, Manifest, QWEN_REPOS, Repo, Setup, Size, Store, Usage, Warming,
+    Weights, cached_models,
 };
 use deltafin_verifier::Blueprint;
 
@@ -68,7 +70,12 @@ fn whole(repo: &str) -> Wanted<'_> {
 }
 
 pub fn setup(args: &Args) -> Result<()> {
-    let model = args.model.as_deref().unwrap_or(K3_REPO);
+    let known = known_models(&args.common.options());
+    let asked = args.model.as_deref().unwrap_or(K3_REPO);
+    let model = match matching(asked, known.iter().filter(|known| known.is_installed).map(|known| &*known.name))[..] {
+        [installed] if !Repo::is_id(asked) => installed,
+        _ => asked,
+    };
     if !args.common.folder(model)?.exists() && cached_models().iter().any(|(name, _)| name == model) {
         note(&format!("{model} is in the Hugging Face cache too, where --model opens it without any setup\n"));
     }
@@ -149,6 +156,11 @@ impl Common {
         ))?;
         if !self.dry_run {
             with_meter("fetching experts", warming.bytes, |progress| warming.run(self.workers.into(), progress))?;
+        }
+        let Some(tower) = EarlierTower::lacking(&survey.store)? else { return Ok(()) };
+        line(format_args!("it lacks the vision tower; {} to fetch", Size(tower.bytes())))?;
+        if !self.dry_run {
+            with_meter("fetching the tower", tower.bytes(), |progress| tower.fetch(self.workers.into(), progress))?;
         }
         Ok(())
     }

@@ -26,6 +26,7 @@ pub fn status(args: &Args) -> Result<()> {
     let status = match client.health() {
         Health::Serving(_) => client.get("/status")?,
         Health::Loading => return Err(format!("the server at {} is still loading its model", client.url).into()),
+        Health::Failing(cause) => return Err(format!("the server at {} can't be used: {cause}", client.url).into()),
         Health::Absent(cause) => {
             let remedy = "start one with `deltafin serve`, or give its --host and --port";
             return Err(format!("no server is running at {}: {cause}; {remedy}", client.url).into());

@@ -110,6 +110,18 @@ describe("openai SDK", () => {
     assert.deepEqual(reply.choices[0].message.parsed, { name: "Bob", age: 41, city: "Leeds" });
   });
 
+  test("a response's stream outlasts a silence in its middle", async () => {
+    const stream = client.responses.stream({ model, input: "Write a Python function to reverse a string." });
+    stream.once("response.reasoning_summary_text.delta", () => {
+      process.kill(server.pid, "SIGSTOP");
+      setTimeout(() => process.kill(server.pid, "SIGCONT"), 10_500);
+    });
+    const outputs = [];
+    stream.on("response.in_progress", ({ response }) => outputs.push(response.output.length));
+    assert.match((await stream.finalResponse()).output_text, /def /);
+    assert.ok(outputs.at(-1) > 0, `${outputs}`);
+  });
+
   test("completion", async () => {
     const prompt = "def fibonacci(n):\n";
     const reply = await client.completions.create({ model, prompt, max_tokens: 48, stop: "\n\n" });

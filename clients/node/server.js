@@ -30,10 +30,10 @@ export async function startServer(...flags) {
   const root = newFolder();
   // Without the memo, no test is answered from another's reply.
   const options = ["--model", "k3-mini", "--model-root", root, "--port", "0", "--response-memo-entries", "0"];
-  const { url, kill } = await serve([...options, ...flags]);
+  const { url, pid, kill } = await serve([...options, ...flags]);
   const stop = async () => {
     await kill("SIGKILL");
     removeFolder(root);
   };
-  return { url, stop };
+  return { url, pid, stop };
 }

@@ -71,7 +71,8 @@ impl Engine {
                     may_pack = false;
                 }
                 Err(
-                    EngineError::Device(cause) | EngineError::Model(ModelError::Storage(StorageError::Device(cause))),
+                    EngineError::Device(cause)
+                    | EngineError::Model(ModelError::Device(cause) | ModelError::Storage(StorageError::Device(cause))),
                 ) => gpus.fall_back(cause, options)?,
                 loaded => return loaded,
             }
@@ -83,7 +84,7 @@ impl Engine {
         let mut survey = Survey::open(source, options)?;
         gpus.choose(&mut survey.demands, options, extras)?;
         survey.demands.takes_requests = extras.takes_requests;
-        let codec = Codec::open(survey.source.meta())?;
+        let codec = survey.codec()?;
         check_vocabulary(&survey.source, &codec, survey.demands.shape.vocab)?;
         let (plan, pools, drafter_set) = survey.plan_with_drafters(budget(options.memory)?, options, may_pack)?;
         let codec = survey.limit_images(codec, &pools);

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use deltafin_kv::Segment;
-use deltafin_storage::Installed;
+use deltafin_storage::{Installed, Store};
 use deltafin_text::{ChatError, Codec, Image};
 use deltafin_verifier::{ImagePass, Model};
 
@@ -15,6 +15,11 @@ use crate::{EngineError, Result, Survey};
 pub const FIRST_IMAGE_ID: u32 = 1 << 31;
 
 impl Survey {
+    pub fn codec(&self) -> Result<Codec> {
+        let codec = Codec::open(self.source.meta())?;
+        Ok(self.store.preprocessor_folder().into_iter().fold(codec, Codec::with_preprocessor_in))
+    }
+
     /// Why the model can't take images, if it can't, and the remedy.
     pub fn lacks_sight(&self, codec: &Codec) -> Option<String> {
         let Some(tower) = self.blueprint.tower().filter(|_| !self.source.stand_in) else {
@@ -23,7 +28,9 @@ impl Survey {
         let name = &self.source.name;
         let is_install = matches!(Installed::open(&self.source.folder), Ok(Some(_))) && name.contains('/');
         let setup = is_install.then(|| format!("run `deltafin setup --model {name}` and start again"));
-        if !self.source.meta().join("preprocessor_config.json").exists() {
+        let there = || format!("run `deltafin setup --stream` in {} and start again", self.source.folder.display());
+        let setup = setup.or(Store::is_earlier_install(&self.source.folder).then(there));
+        if self.store.preprocessor_folder().is_none() {
             let copy = "put preprocessor_config.json and the model's last two shards in its folder, and start again";
             return Some(format!("the model's vision tower is not installed; {}", setup.as_deref().unwrap_or(copy)));
         }

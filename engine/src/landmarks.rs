@@ -70,11 +70,13 @@ impl Landmarks {
         self.parting.into_iter().for_each(|point| self.add(point));
     }
 
-    /// Those inside a chunk. If there is no `room` for all, the last matters most, then the parting, then the first.
+    /// Those inside a chunk. If there is no `room` for all, the last matters most, then the parting, then the one
+    /// before the last, which precedes a chat's question, and then the first.
     pub fn marks(&self, chunk: &Range<usize>, room: usize) -> Vec<usize> {
         let mut marks = Vec::from_iter(self.all.iter().copied().filter(|&mark| chunk.start < mark && mark < chunk.end));
         let last = marks.last().copied();
-        marks.sort_by_key(|&mark| (Some(mark) != last, Some(mark) != self.parting));
+        let before_last = marks.iter().copied().rev().nth(1);
+        marks.sort_by_key(|&mark| [last, self.parting, before_last].map(|wanted| Some(mark) != wanted));
         marks.truncate(room);
         marks.sort_unstable();
         marks

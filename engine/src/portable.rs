@@ -11,6 +11,7 @@ use deltafin_storage::Store;
 use deltafin_verifier::Blueprint;
 
 use crate::card::usable;
+use crate::error::catch_panic;
 use crate::{CardSpeeds, Demands, DeviceChoice, EngineError, Extras, Options, Result, budget};
 
 /// A smaller model's pass is over before a GPU has been handed its kernels.
@@ -72,6 +73,14 @@ impl PortableCard {
 
     /// Fails unless each kernel, and then the built-in model as a whole, gives the processor's bits.
     pub fn open(&self, options: &Options) -> Result<Arc<Portable>> {
+        // Whatever stops the check is a reason to do without the device.
+        catch_panic(|| self.open_and_try(options)).flatten().map_err(|error| match error {
+            EngineError::Device(_) => error,
+            other => DeviceError::new(other.to_string()).into(),
+        })
+    }
+
+    fn open_and_try(&self, options: &Options) -> Result<Arc<Portable>> {
         let device = Arc::new(Portable::open(&self.adapter, self.budget, options.isa, options.threads)?);
         // Not under the model root, as `doctor` writes nothing there.
         let no_folder =

@@ -47,21 +47,17 @@ impl Source {
         let in_folder = |folder: PathBuf, name: &str| {
             Ok(Some(Self { folder, name: name.into(), stand_in: name == deltafin_mini::NAME, built_in: None }))
         };
-        let earlier = given_root(options).filter(|root| Store::is_earlier_install(root));
-        match (options.model.as_deref(), earlier) {
+        match (options.model.as_deref(), earlier_install(options)) {
             (None | Some(K3_REPO), Some(root)) => in_folder(root.clone(), &folder_name(&root)),
             (None, _) if Store::is_ready(&install_folder(options, K3_REPO)?) => {
                 in_folder(install_folder(options, K3_REPO)?, K3_REPO)
-            }
-            (None | Some(K3_REPO), None) if let Some(here) = earlier_install(options) => {
-                in_folder(here.clone(), &folder_name(&here))
             }
             (None, _) if Store::is_ready(&install_folder(options, K31_REPO)?) => {
                 in_folder(install_folder(options, K31_REPO)?, K31_REPO)
             }
             (None | Some(deltafin_mini::NAME), _) => Ok(None),
             (Some(model), _) if Path::new(model).is_dir() => in_folder(model.into(), &folder_name(Path::new(model))),
-            (Some(model), _) if Repo::is_id(model) && install_folder(options, model)?.is_dir() => {
+            (Some(model), _) if Repo::is_id(model) && Store::is_ready(&install_folder(options, model)?) => {
                 in_folder(install_folder(options, model)?, model)
             }
             (Some(model), _) => Self::by_name(model, options),
@@ -71,7 +67,10 @@ impl Source {
     /// A model in the Hugging Face cache, or any that a part of its name tells from the rest.
     fn by_name(asked: &str, options: &Options) -> Result<Option<Self>> {
         let mut known = known_models(options);
-        known.retain(|known| known.is_model());
+        // A whole hub id finds even an install that can't be run, which then says why.
+        known.retain(|known| known.is_model() || known.name == asked);
+        // An unfinished install must not hide a whole copy.
+        known.sort_by_key(|known| !Store::is_ready(&known.folder));
         let names = Vec::from_iter(known.iter().map(|known| &*known.name).chain([deltafin_mini::NAME]));
         match matching(asked, names.iter().copied())[..] {
             [name] => {

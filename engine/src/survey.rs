@@ -31,6 +31,9 @@ pub struct Demands {
     pub(crate) is_one_pool: bool,
     /// If it is a Metal or Vulkan device: whether it was asked for by name.
     pub(crate) portable: Option<bool>,
+    /// What macOS lets the GPU hold. The host's weights count too, as kernels read them in place.
+    pub(crate) wired_limit: Option<u64>,
+    pub(crate) largest_buffer: Option<u64>,
     pub(crate) takes_requests: bool,
 }
 
@@ -46,12 +49,16 @@ impl Demands {
         self.card = card.map(|card| card.budget);
         self.is_one_pool = card.is_some_and(|card| card.gpu.is_integrated);
         self.portable = None;
+        self.wired_limit = None;
+        self.largest_buffer = None;
     }
 
     pub fn run_on_portable(&mut self, card: &PortableCard) {
         self.card = Some(card.budget);
         self.is_one_pool = card.adapter.is_unified;
         self.portable = Some(card.is_named);
+        self.wired_limit = (Api::OWN == Api::Metal).then_some(card.adapter.free);
+        self.largest_buffer = Some(card.adapter.largest_buffer());
     }
 
     pub fn is_one_pool(&self) -> bool {
@@ -63,6 +70,7 @@ impl Demands {
         self.card = Some(bytes);
         self.is_one_pool = true;
         self.portable = Some(false);
+        self.wired_limit = Some(bytes);
     }
 
     /// Goes without a GPU that there is too little memory for, on either side, unless it was asked for by name.
@@ -96,6 +104,8 @@ impl Demands {
             card: None,
             is_one_pool: false,
             portable: None,
+            wired_limit: None,
+            largest_buffer: None,
             takes_requests: false,
         }
     }
@@ -116,11 +126,17 @@ impl Survey {
         Ok(Self { demands: Demands::of(&blueprint, options), source, store, blueprint })
     }
 
+    /// The name under which a server offers it, unless it is given another.
+    pub fn served_name(&self) -> String {
+        self.source.served_name(&self.demands)
+    }
+
     /// Whether it has all the dimensions of the released Kimi K3.
     pub fn is_real_k3(&self) -> bool {
-        let is_alike = |k3: Blueprint| k3.weights.footprint.trunk_weights == self.demands.footprint.trunk_weights;
-        let k3 = || Blueprint::imagine(&deltafin_verifier::k3_config().ok()?, false).ok();
-        crate::source::is_real_k3(&self.demands.shape) && k3().is_some_and(is_alike)
+        // The real files pad some vectors, so both are counted from their configs.
+        let weights = |config: &Config| Some(Blueprint::imagine(config, false).ok()?.weights.footprint.trunk_weights);
+        let k3 = || weights(&deltafin_verifier::k3_config().ok()?);
+        crate::source::is_real_k3(&self.demands.shape) && k3().is_some_and(|k3| weights(&self.store.config) == Some(k3))
     }
 
     /// With the drafters that there is room for, which become part of the demands.

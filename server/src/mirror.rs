@@ -42,7 +42,8 @@ impl Mirror {
         let missing = |problem: String| ApiError::new(StatusCode::NOT_FOUND, problem);
         let repo = format!("{owner}/{name}");
         let opened = if Repo::is_id(&repo) { Installed::open(&self.models.join(&repo)) } else { Ok(None) };
-        let installed = opened.map_err(|cause| ApiError::internal(cause.to_string()))?.filter(Installed::is_finished);
+        let installed = opened.map_err(|cause| ApiError::internal(cause.to_string()))?;
+        let installed = installed.filter(|installed| installed.is_finished() && !installed.streams());
         let installed = installed.ok_or_else(|| missing("this mirror has no such model".into()))?;
         if revision != "main" && revision != installed.revision() {
             return Err(missing(format!("this mirror has only revision {}", installed.revision())));

@@ -255,6 +255,7 @@ impl Catalog {
             Some(install) if install.streams => Some(Repo::new(&install.repo, Some(&install.revision))?),
             _ => store.is_legacy.then(legacy::repo).transpose()?,
         };
+        let hub = hub.map(Repo::known);
         let catalog = Self { store, shards, pieces, layers, hub, fingerprints: Fingerprints::default() };
         let is_to_come = |piece: &Piece| {
             piece.is_expert() && catalog.hub.is_some()
@@ -420,8 +421,9 @@ impl Catalog {
             .iter()
             .filter(|shard| !shard.copies.is_empty())
             .map(|shard| (shard.path.clone(), Some(shard.len / 2)));
-        let tensors =
-            (0..self.pieces.len()).filter(|&piece| self.store.is_legacy && self.pieces[piece].kind == Kind::Tensor);
+        // The tower may come later, and was no part of the identities that have been released.
+        let counts = |piece: &Piece| piece.kind == Kind::Tensor && !crate::setup::is_of_the_tower(&piece.name);
+        let tensors = (0..self.pieces.len()).filter(|&piece| self.store.is_legacy && counts(&self.pieces[piece]));
         for (path, middle) in shards.chain(tensors.map(|piece| (self.loose_path(piece, 0), None))) {
             let mut sample = [0; 4096];
             middle.map(|middle| std::fs::File::open(&path).and_then(|file| file.read_at(&mut sample, middle)));

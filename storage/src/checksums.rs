@@ -104,7 +104,7 @@ pub fn load(drive: &Path, config: &Config, all: &mut Sums) -> Result<()> {
     let foreign = || {
         StorageError::file(
             drive,
-            "was filled for another model or config.json; give each model a folder of its own, or delete this one",
+            "was filled for another model or config.json; give each model a folder of its own, or empty this one if that model is gone",
         )
     };
     let mut lines = text.lines();

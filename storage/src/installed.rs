@@ -14,6 +14,8 @@ pub struct Installed {
     /// Those that are there, the model's own folder first.
     folders: Vec<PathBuf>,
     absent: Vec<PathBuf>,
+    /// The drives of other installs.
+    shared: Vec<PathBuf>,
 }
 
 /// A file as the hub gave it.
@@ -41,7 +43,26 @@ impl Installed {
         let Some(install) = Install::load(folder)? else { return Ok(None) };
         let drives = Remembered::load(folder)?.unwrap_or_default().drives;
         let (present, absent): (Vec<_>, _) = drives.into_iter().partition(|drive| is_mounted(drive));
-        Ok(Some(Self { install, folders: [vec![folder.into()], present].concat(), absent }))
+        Ok(Some(Self { install, folders: [vec![folder.into()], present].concat(), absent, shared: Vec::new() }))
+    }
+
+    /// A model with the same config may use a drive too. Only this one's shards are then its own there.
+    pub fn share_drives_with(&mut self, other: &Self) {
+        self.shared.extend_from_slice(&other.folders);
+    }
+
+    /// A drive may also have been emptied since, and given to another model.
+    fn owns(&self, folder: &PathBuf) -> Result<bool> {
+        let home = &self.folders[0];
+        Ok(folder == home || !self.shared.contains(folder) && checksums::are_of_one_model(home, folder)?)
+    }
+
+    /// Refuses if a running program has the model open.
+    pub fn check_unused(&self) -> Result<()> {
+        match records::is_being_read(&self.folders[0]) {
+            true => Err(StorageError::file(&self.folders[0], "is in use by a running deltafin; stop that first")),
+            false => Ok(()),
+        }
     }
 
     pub fn revision(&self) -> &str {
@@ -89,14 +110,16 @@ impl Installed {
         let mut holdings = Vec::new();
         for folder in &self.folders {
             let mut paths = Vec::new();
-            // A drive may have been emptied since, and given to another model.
-            if folder == home || checksums::are_of_one_model(home, folder)? {
+            if self.owns(folder)? {
                 let loose = checksums::names(folder)?.into_iter().filter(|name| hub::is_plain(name));
                 paths.extend(loose.map(|name| folder.join(if is_expert(&name) { "" } else { "tensors" }).join(name)));
                 paths.extend(shards.iter().map(|name| folder.join(format!("{name}.partial"))));
+                let small = SMALL_FILES.iter().filter(|&&name| folder == home && !self.install.found.contains(name));
+                paths.extend(small.map(|name| folder.join(name)));
+            }
+            if folder == home || checksums::are_of_one_model(home, folder)? {
                 let ours = shards.iter().filter(|name| self.was_fetched_to(name, folder));
                 paths.extend(ours.map(|name| folder.join(name)));
-                paths.extend(SMALL_FILES.iter().filter(|_| folder == home).map(|name| folder.join(name)));
             }
             paths.retain(|path| path.is_file());
             let bytes = paths.iter().flat_map(|path| path.metadata()).map(|about| about.len()).sum();
@@ -105,10 +128,12 @@ impl Installed {
         Ok(holdings)
     }
 
-    /// `setup` fetches a shard once, so any later drive's copy is the user's. So is all of a folder with its own config.
+    /// `setup` fetches a shard once, so any later drive's copy is the user's. So is all of a drive with its own config,
+    /// and a drive's shard that `setup` refused or never reached.
     fn was_fetched_to(&self, shard: &str, folder: &Path) -> bool {
         let first = self.folders.iter().find(|folder| folder.join(shard).exists());
-        let is_users = folder != self.folders[0] && folder.join("config.json").exists();
+        let is_users = folder != self.folders[0]
+            && (folder.join("config.json").exists() || !self.install.files.contains_key(shard));
         first.is_some_and(|first| first == folder) && !is_users && !self.install.found.contains(shard)
     }
 
@@ -116,18 +141,20 @@ impl Installed {
     pub fn remove(self) -> Result<()> {
         let home = &self.folders[0];
         let _lock = records::lock(home)?;
+        self.check_unused()?;
         let holdings = self.holdings()?;
         // Once our copies are gone, a user's would be the first.
         let is_ours = |name: &&String| holdings.iter().any(|held| held.files.contains(&held.folder.join(name)));
         let others = self.install.files.keys().filter(|name| !is_ours(name)).cloned();
-        Install { complete: false, found: others.collect(), ..self.install.clone() }.save(home)?;
+        Install { complete: false, found: others.chain(self.install.found.clone()).collect(), ..self.install.clone() }
+            .save(home)?;
 
         // The model's own folder goes last, as it has the records.
         for Holding { folder, files, .. } in holdings.iter().rev() {
-            if folder != home && !checksums::are_of_one_model(home, folder)? {
+            files.iter().try_for_each(|path| fs::remove_file(path).map_err(StorageError::unwritable(path)))?;
+            if !self.owns(folder)? {
                 continue;
             }
-            files.iter().try_for_each(|path| fs::remove_file(path).map_err(StorageError::unwritable(path)))?;
             let tensors = folder.join("tensors");
             [folder, &tensors].into_iter().for_each(|folder| files::remove_unfinished(folder));
             fs::remove_dir(tensors).ok();

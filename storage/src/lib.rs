@@ -43,7 +43,7 @@ pub use manifest::{ExpertShape, Manifest, Occasional, Weight, Weights};
 pub use place::{Placement, Share};
 pub use read::{DriveGauge, DriveTraffic, Traffic, release_heap};
 pub use residency::Residency;
-pub use setup::{Setup, Warming};
+pub use setup::{EarlierTower, Setup, Warming};
 pub use store::Store;
 pub use trunk::Trunk;
 pub use usage::{Trace, Usage};

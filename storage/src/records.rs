@@ -31,6 +31,17 @@ pub fn lock(folder: &Path) -> Result<File> {
     }
 }
 
+/// Held by whoever reads an install. A file system without locks gives none.
+pub fn lock_to_read(folder: &Path) -> Option<File> {
+    File::open(path(folder, "")).ok().filter(|records| records.try_lock_shared().is_ok())
+}
+
+/// Whether anyone holds that.
+pub fn is_being_read(folder: &Path) -> bool {
+    let is_held = |records: File| matches!(records.try_lock(), Err(std::fs::TryLockError::WouldBlock));
+    File::open(path(folder, "")).is_ok_and(is_held)
+}
+
 pub trait Record: Serialize + DeserializeOwned {
     const NAME: &str;
 
@@ -71,7 +82,7 @@ pub struct Install {
     pub complete: bool,
     /// Those that have arrived whole.
     pub files: BTreeMap<String, Published>,
-    /// Those of them that a user's drive had already, and that are never removed.
+    /// Those that a user had put there already, and that are never removed.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub found: BTreeSet<String>,
 }

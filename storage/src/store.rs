@@ -1,6 +1,8 @@
 //! A model's folders.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use crate::records::{self, Install, Record, Remembered};
 use crate::{Config, Result, StorageError, checksums, files, legacy};
@@ -73,6 +75,8 @@ pub struct Store {
     pub(crate) is_legacy: bool,
     /// Drives that are remembered, and not there.
     absent: Vec<PathBuf>,
+    /// Keeps `remove` away.
+    _reading: Option<Arc<File>>,
 }
 
 impl Store {
@@ -93,7 +97,10 @@ impl Store {
                     ),
                 ))
             }
-            install => Self::with_install(folder, drives, root, install),
+            install => {
+                let _reading = install.as_ref().and_then(|_| records::lock_to_read(folder)).map(Arc::new);
+                Ok(Self { _reading, ..Self::with_install(folder, drives, root, install)? })
+            }
         }
     }
 
@@ -105,8 +112,16 @@ impl Store {
     ) -> Result<Self> {
         let (meta, is_legacy) = (Self::meta_of(folder), Self::is_earlier_install(folder));
         let (config, own) = (Config::open(&meta)?, install.is_some().then_some(0));
-        let mut store =
-            Self { config, meta, drives: vec![Drive::new(folder.into())], own, install, is_legacy, absent: Vec::new() };
+        let mut store = Self {
+            config,
+            meta,
+            drives: vec![Drive::new(folder.into())],
+            own,
+            install,
+            is_legacy,
+            absent: Vec::new(),
+            _reading: None,
+        };
         for drive in drives {
             std::fs::read_dir(drive)
                 .map_err(|cause| StorageError::file(drive, format_args!("can't be used as a --drive: {cause}")))?;
@@ -189,6 +204,11 @@ impl Store {
 
     pub fn meta_of(folder: &Path) -> PathBuf {
         if Self::is_earlier_install(folder) { folder.join(legacy::META) } else { folder.into() }
+    }
+
+    /// The one that says how the model wants its images, if any does.
+    pub fn preprocessor_folder(&self) -> Option<&Path> {
+        [&*self.meta].into_iter().chain(self.records()).find(|folder| folder.join(crate::setup::PREPROCESSOR).exists())
     }
 
     /// The `K3_*` variables that are set and mean nothing to this engine.

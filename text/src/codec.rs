@@ -54,12 +54,18 @@ impl Codec {
                 }
             }
         }
-        let sight = match tokenizer.is_k3().then(|| Preprocessor::open(folder, &tokenizer)) {
+        let parts = Parts { tokenizer, format, stop_tokens, schema_compiler: OnceLock::new() };
+        Ok(Self(Arc::new(parts), Err("this model reads only text".into())).with_preprocessor_in(folder))
+    }
+
+    /// For a model whose `preprocessor_config.json` is not beside its tokenizer.
+    pub fn with_preprocessor_in(self, folder: &Path) -> Self {
+        let sight = match self.tokenizer().is_k3().then(|| Preprocessor::open(folder, self.tokenizer())) {
             Some(Ok(preprocessor)) => Ok((preprocessor.into(), Room { tokens: usize::MAX, bytes: u64::MAX })),
             Some(Err(cause)) => Err(cause.to_string().into()),
-            None => Err("this model reads only text".into()),
+            None => self.1,
         };
-        Ok(Self(Arc::new(Parts { tokenizer, format, stop_tokens, schema_compiler: OnceLock::new() }), sight))
+        Self(self.0, sight)
     }
 
     /// It refuses every image, for this reason.

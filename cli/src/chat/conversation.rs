@@ -15,14 +15,28 @@ use crate::{Result, input};
 
 const FORMAT_VERSION: u32 = 1;
 
-#[derive(Serialize, Deserialize)]
+/// What shapes the prompt besides the messages. With any other, the model must read them all again.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Setting {
+    /// If one was typed.
+    pub model: Option<String>,
+    pub system: Option<String>,
+    pub reasoning_effort: Option<String>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
 pub struct Conversation {
     version: u32,
-    system: Option<String>,
+    #[serde(flatten)]
+    setting: Setting,
     /// As in a request of chat completions.
     messages: Vec<Value>,
     /// The last request's fields of sampling. Only the same seed takes a reply up again.
     sampling: Value,
+    /// Whether the last answer came to its own end.
+    is_finished: bool,
+    /// Answers that a retry has taken the place of.
+    replaced: Vec<Value>,
     #[serde(skip)]
     path: PathBuf,
 }
@@ -39,10 +53,10 @@ pub fn image_part(path: &Path) -> Result<Value> {
 }
 
 impl Conversation {
-    pub fn new(folder: &Path, system: Option<String>) -> Self {
+    pub fn new(folder: &Path) -> Self {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         let path = folder.join(format!("{}.json", now.as_micros()));
-        Self { version: FORMAT_VERSION, system, messages: Vec::new(), sampling: json!({}), path }
+        Self { version: FORMAT_VERSION, sampling: json!({}), path, ..Self::default() }
     }
 
     /// The one that was saved last.
@@ -59,9 +73,9 @@ impl Conversation {
         }
     }
 
-    /// A new one with the same system prompt.
+    /// A new one with the same setting.
     pub fn next(&self) -> Self {
-        Self::new(self.folder(), self.system.clone())
+        Self { setting: self.setting.clone(), ..Self::new(self.folder()) }
     }
 
     /// What has been said, less the reasoning.
@@ -76,10 +90,20 @@ impl Conversation {
         self.messages.iter().map(said).chain([unanswered.into()]).collect()
     }
 
-    pub fn set_system(&mut self, text: &str) {
-        self.system = Some(text.into()).filter(|_| !text.is_empty());
-        if !self.messages.is_empty() {
-            tracing::warn!("with another system prompt, the model must read this whole conversation again");
+    pub fn model(&self) -> Option<&str> {
+        self.setting.model.as_deref()
+    }
+
+    /// What is not given stays. An empty system prompt is none.
+    pub fn change(&mut self, given: Setting) {
+        let before = self.setting.clone();
+        self.setting = Setting {
+            model: given.model.or(before.model.clone()),
+            system: given.system.or(before.system.clone()).filter(|text| !text.is_empty()),
+            reasoning_effort: given.reasoning_effort.or(before.reasoning_effort.clone()),
+        };
+        if self.setting != before && !self.messages.is_empty() {
+            tracing::warn!("with another model, system prompt or effort, this whole conversation must be read again");
             self.save();
         }
     }
@@ -107,24 +131,33 @@ impl Conversation {
     /// For the last question.
     pub fn request(&self) -> Value {
         let asked = self.messages.len() - usize::from(!self.is_unanswered());
-        let system = self.system.iter().map(|text| json!({"role": "system", "content": text}));
+        let system = self.setting.system.iter().map(|text| json!({"role": "system", "content": text}));
         let mut request = self.sampling.clone();
+        request["reasoning_effort"] = json!(self.setting.reasoning_effort);
         request["messages"] = system.chain(self.messages[..asked].iter().cloned()).collect();
         request
     }
 
-    /// Takes the place of an earlier answer to the last question, unless it is only the start of that.
-    pub fn answer(&mut self, Reply { reasoning, content, .. }: Reply) {
+    /// Takes the place of an earlier answer to the last question, unless it is only the start of that. False if it is
+    /// not kept, because it is unfinished and the earlier one is whole.
+    pub fn answer(&mut self, Reply { reasoning, content, .. }: &Reply, is_finished: bool) -> bool {
         let earlier = self.messages.last().filter(|_| !self.is_unanswered());
         let part = |name: &str| earlier.and_then(|earlier| earlier[name].as_str()).unwrap_or_default();
-        if part("reasoning_content").starts_with(&reasoning) && part("content").starts_with(&content) {
-            return;
+        let parts = [(part("reasoning_content"), reasoning), (part("content"), content)];
+        if !is_finished && parts.iter().all(|(old, new)| old.starts_with(*new)) {
+            return true;
         }
-        if !self.is_unanswered() {
-            self.messages.pop();
+        let goes_on = parts.iter().all(|(old, new)| new.starts_with(old));
+        if earlier.is_some() && self.is_finished && !is_finished {
+            return false;
+        }
+        if earlier.is_some() {
+            self.replaced.extend(self.messages.pop().filter(|_| !goes_on));
         }
         self.messages.push(json!({"role": "assistant", "reasoning_content": reasoning, "content": content}));
+        self.is_finished = is_finished;
         self.save();
+        true
     }
 
     fn is_unanswered(&self) -> bool {

@@ -1,26 +1,25 @@
 //! A model that the chat has loaded itself.
 
-use deltafin_engine::{Engine, Extras, Options, Request, Sampling};
+use deltafin_engine::{Engine, Extras, Listener, Options, Request, Sampling};
 use deltafin_text::Chat;
 use serde_json::Value;
 
-use super::Speaker;
+use super::speaker::Speaker;
 use crate::Result;
 use crate::model::ModelArgs;
-use crate::run::Printer;
 
 pub struct Local(Engine);
 
 impl Local {
-    pub fn open(model: &ModelArgs) -> Result<Self> {
+    pub fn open(model: &ModelArgs, options: Options) -> Result<Self> {
         // So that /retry writes nothing twice.
-        let options = Options { response_memo_entries: 16, response_memo_bytes: 16 << 20, ..model.options() };
+        let options = Options { response_memo_entries: 16, response_memo_bytes: 16 << 20, ..options };
         model.open(&options, Extras::default()).map(Self)
     }
 }
 
 impl Speaker for Local {
-    fn reply(&mut self, body: &Value, printer: &mut Printer) -> Result<String> {
+    fn reply(&mut self, body: &Value, listener: &mut dyn Listener) -> Result<String> {
         let (served, chat) = (self.0.served(), Chat::from_json(&body.to_string())?);
         let (prompt, outline) = served.codec.render_with_outline(&chat, served.token_limit())?;
         let mut request =
@@ -33,6 +32,6 @@ impl Speaker for Local {
         if let Some(sampling) = drawing() {
             admitted = admitted.sampled(sampling);
         }
-        Ok(self.0.generate(&admitted, printer)?.finish.name().into())
+        Ok(self.0.generate(&admitted, listener)?.finish.name().into())
     }
 }

@@ -3,26 +3,30 @@
 mod conversation;
 mod local;
 mod remote;
+mod speaker;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
-use deltafin_engine::model_root;
+use deltafin_engine::{Event, Listener, model_root};
 use deltafin_text::Effort;
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 use serde_json::{Value, json};
 
-use crate::client::{Health, ServerArgs};
+use crate::Result;
+use crate::client::ServerArgs;
 use crate::console::{note, print};
 use crate::model::ModelArgs;
 use crate::run::Printer;
 use crate::sampling::SamplingArgs;
-use crate::{Result, signals};
-use conversation::Conversation;
+use crate::signals::Interruptions;
+use conversation::{Conversation, Setting};
+use speaker::Speaker;
 
 const QUOTES: &str = r#"""""#;
+const SAVE_EVERY: Duration = Duration::from_secs(5);
 const HISTORY_LINES: usize = 1000;
 const HELP: &str = r#"  /retry        ask again; a reply that was stopped goes on
   /new          start another conversation
@@ -38,7 +42,7 @@ pub struct Args {
     /// Go on with the last conversation
     #[arg(long)]
     resume: bool,
-    /// The system prompt of a new conversation
+    /// The system prompt
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
     /// How much to think: none, minimal, low, medium, high, xhigh or max [default: the server's, or max]
@@ -58,9 +62,25 @@ pub struct Args {
     model: ModelArgs,
 }
 
-trait Speaker {
-    /// Answers a request of chat completions into the printer. Gives the finish reason.
-    fn reply(&mut self, request: &Value, printer: &mut Printer) -> Result<String>;
+/// Shows a reply, and saves it as it grows.
+struct Keeper<'a> {
+    printer: Printer<'a>,
+    conversation: &'a mut Conversation,
+    saved: Instant,
+}
+
+impl Listener for Keeper<'_> {
+    fn event(&mut self, event: Event) {
+        self.printer.event(event);
+        if self.saved.elapsed() > SAVE_EVERY {
+            self.conversation.answer(self.printer.reply(), false);
+            self.saved = Instant::now();
+        }
+    }
+
+    fn cancelled(&self) -> bool {
+        self.printer.cancelled()
+    }
 }
 
 struct Session<'a> {
@@ -69,20 +89,21 @@ struct Session<'a> {
     conversation: Conversation,
     /// For the next message.
     images: Vec<Value>,
-    interrupted: Arc<AtomicBool>,
+    signals: Interruptions,
 }
 
 /// `names_model` says whether --model was typed, and is not the config's.
 pub fn chat(args: &Args, names_model: bool) -> Result<()> {
     let folder = model_root(&args.model.options())?.join("chats");
-    let conversation = match args.resume {
-        true => Conversation::last(&folder)?,
-        false => Conversation::new(&folder, args.system.clone()),
-    };
-    let speaker = speaker(args, names_model)?;
+    let mut conversation = if args.resume { Conversation::last(&folder)? } else { Conversation::new(&folder) };
+    // It may be resumed from another folder.
+    let resolved = |name: String| Path::new(&name).canonicalize().map_or(name, |folder| folder.display().to_string());
+    let model = args.model.options().model.filter(|_| names_model).map(resolved);
+    let speaker = speaker::find(&args.server, &args.model, model.as_deref().or(conversation.model()))?;
+    let reasoning_effort = args.reasoning_effort.map(|effort| effort.to_string());
+    conversation.change(Setting { model, system: args.system.clone(), reasoning_effort });
     note(&format!("{}Type a message, or /help.\n", conversation.recap()));
-    let mut session =
-        Session { args, speaker, conversation, images: Vec::new(), interrupted: signals::interrupt_flag()? };
+    let mut session = Session { args, speaker, conversation, images: Vec::new(), signals: Interruptions::catch()? };
 
     let config = rustyline::Config::builder().max_history_size(HISTORY_LINES)?.build();
     let (mut editor, history) = (DefaultEditor::with_config(config)?, folder.join("history"));
@@ -95,27 +116,11 @@ pub fn chat(args: &Args, names_model: bool) -> Result<()> {
             Ok(false) => break,
             Err(error) => note(&format!("error: {error}\n")),
         }
+        if session.signals.is_leaving.load(Relaxed) {
+            break;
+        }
     }
     Ok(())
-}
-
-/// A second copy of a large model would not fit beside the server's.
-fn speaker(args: &Args, names_model: bool) -> Result<Box<dyn Speaker>> {
-    let client = args.server.client();
-    let asked = args.model.options().model.filter(|_| names_model);
-    match client.health() {
-        Health::Serving(name) if asked.as_ref().is_none_or(|asked| *asked == name) => {
-            client.get("/v1/models")?;
-            tracing::info!("chatting with {} at {}", name.escape_debug(), client.url);
-        }
-        Health::Loading if asked.is_none() => {
-            tracing::info!("chatting with {}, which is loading its model", client.url)
-        }
-        Health::Absent(_) | Health::Loading | Health::Serving(_) => {
-            return Ok(Box::new(local::Local::open(&args.model)?));
-        }
-    }
-    Ok(Box::new(remote::Remote(client)))
 }
 
 /// `None` at the end of the input.
@@ -146,7 +151,7 @@ impl Session<'_> {
             "/exit" | "/quit" | "/bye" => return Ok(false),
             "/help" | "/?" => note(HELP),
             "/new" => self.conversation = self.conversation.next(),
-            "/system" => self.conversation.set_system(rest),
+            "/system" => self.conversation.change(Setting { system: Some(rest.into()), ..Setting::default() }),
             "/image" => self.images.push(conversation::image_part(&typed_path(rest))?),
             "/retry" => {
                 self.conversation.check_has_question()?;
@@ -167,18 +172,23 @@ impl Session<'_> {
     }
 
     fn answer(&mut self) -> Result<()> {
-        let Args { reasoning_effort, reasoning_budget, max_new, .. } = self.args;
         let mut request = self.conversation.request();
-        request["reasoning_effort"] = json!(reasoning_effort.map(|effort| effort.to_string()));
-        request["reasoning_budget"] = json!(reasoning_budget);
-        request["max_tokens"] = json!(max_new);
+        request["reasoning_budget"] = json!(self.args.reasoning_budget);
+        request["max_tokens"] = json!(self.args.max_new);
 
-        self.interrupted.store(false, Relaxed);
-        let mut printer = Printer::new(true, &self.interrupted);
-        let finish = self.speaker.reply(&request, &mut printer);
-        let reply = printer.finish_line()?;
-        self.interrupted.store(false, Relaxed);
-        self.conversation.answer(reply);
+        let Interruptions { is_stopping, is_idle, .. } = &self.signals;
+        is_stopping.store(false, Relaxed);
+        is_idle.store(false, Relaxed);
+        let printer = Printer::new(true, is_stopping);
+        let mut keeper = Keeper { printer, conversation: &mut self.conversation, saved: Instant::now() };
+        let finish = self.speaker.reply(&request, &mut keeper);
+        let is_kept = keeper.conversation.answer(keeper.printer.reply(), matches!(finish.as_deref(), Ok("stop")));
+        is_idle.store(true, Relaxed);
+        is_stopping.store(false, Relaxed);
+        keeper.printer.finish_line()?;
+        if !is_kept {
+            note("This is unfinished, so the earlier answer stands.\n");
+        }
         match finish.as_deref() {
             Ok("cancelled") => note("Stopped. /retry goes on.\n"),
             Ok("length") => note("The reply was cut short.\n"),

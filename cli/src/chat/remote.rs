@@ -8,10 +8,9 @@ use deltafin_engine::{Event, Listener, Progress};
 use deltafin_text::Delta;
 use serde_json::{Value, json};
 
-use super::Speaker;
+use super::speaker::Speaker;
 use crate::Result;
 use crate::client::Client;
-use crate::run::Printer;
 
 /// How soon Ctrl-C is noticed, and how often the prompt's progress is asked for.
 const POLL: Duration = Duration::from_millis(250);
@@ -47,7 +46,7 @@ impl Remote {
 }
 
 impl Speaker for Remote {
-    fn reply(&mut self, request: &Value, printer: &mut Printer) -> Result<String> {
+    fn reply(&mut self, request: &Value, listener: &mut dyn Listener) -> Result<String> {
         let name = format!("chat-{:016x}", fastrand::u64(..));
         let (sender, chunks) = channel();
         let (client, own_name, mut request) = (self.0.clone(), name.clone(), request.clone());
@@ -61,13 +60,13 @@ impl Speaker for Remote {
         let (mut id, mut finish, mut is_reading, mut is_stopping) = (Value::Null, String::new(), true, false);
         loop {
             // Until the server has the request, there is nothing that it could cancel.
-            if printer.cancelled() && !is_stopping {
+            if listener.cancelled() && !is_stopping {
                 is_stopping = self.0.post("/v1/cancel", "", &json!({"id": name})).is_ok();
             }
             let chunk = match chunks.recv_timeout(POLL) {
                 Err(RecvTimeoutError::Timeout) => {
                     let progress = (is_reading && !id.is_null()).then(|| self.progress(&id)).flatten();
-                    progress.into_iter().for_each(|progress| printer.event(Event::Progress(progress)));
+                    progress.into_iter().for_each(|progress| listener.event(Event::Progress(progress)));
                     continue;
                 }
                 Ok(Value::Null) | Err(RecvTimeoutError::Disconnected) => return Ok(finish),
@@ -84,7 +83,7 @@ impl Speaker for Remote {
                 text("reasoning_content").map(Delta::Reasoning).into_iter().chain(text("content").map(Delta::Content))
             {
                 is_reading = false;
-                printer.event(Event::Delta(delta));
+                listener.event(Event::Delta(delta));
             }
             finish = choice["finish_reason"].as_str().map_or(finish, String::from);
         }

@@ -30,9 +30,12 @@ const NOT_SETTINGS: [&str; 16] = [
     "stream",
     "yes",
 ];
+/// `chat` and `status` find the server by these.
+const OF_THE_SERVER: [&str; 3] = ["host", "port", "api-key"];
 /// How alike a key must be to a flag for that to be suggested.
 const LEAST_LIKENESS: f64 = 0.8;
 
+#[derive(Clone)]
 pub struct Setting {
     pub key: String,
     pub values: Vec<OsString>,
@@ -149,11 +152,15 @@ impl File {
         Ok(file)
     }
 
-    /// Those that it has a flag for. Its own table beats the rest.
+    /// Those that it has a flag for. Its own table beats the rest, and for a client so does the server's address.
     pub fn settings_for(self, command: &Command) -> Vec<Setting> {
-        let own = self.own.into_iter().filter(|(name, _)| name == command.get_name());
-        let mut settings = Vec::from_iter(own.map(|(_, setting)| setting));
-        for general in self.general.into_iter().filter(|general| flag_named(command, &general.key).is_some()) {
+        let (own, others): (Vec<_>, Vec<_>) = self.own.into_iter().partition(|(name, _)| name == command.get_name());
+        let mut settings = Vec::from_iter(own.into_iter().map(|(_, setting)| setting));
+        let is_client = ["chat", "status"].contains(&command.get_name());
+        let of_the_server = others.into_iter().filter_map(|(name, setting)| {
+            (is_client && name == "serve" && OF_THE_SERVER.contains(&&*setting.key)).then_some(setting)
+        });
+        for general in of_the_server.chain(self.general).filter(|general| flag_named(command, &general.key).is_some()) {
             if settings.iter().all(|own| own.key != general.key) {
                 settings.push(general);
             }

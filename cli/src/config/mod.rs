@@ -7,16 +7,20 @@ use std::path::{Path, PathBuf};
 
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Command, Parser};
-use deltafin_storage::K3_REPO;
+use deltafin_engine::matching;
+use deltafin_storage::{K3_REPO, K31_REPO};
 
+use crate::console::note;
 use file::{File, Setting};
 
 const FLAG: &str = "config";
 const VARIABLE: &str = "DELTAFIN_CONFIG";
-/// These go with the file's own model.
-const OF_ONE_MODEL: [&str; 4] = ["drive", "dspark", "draft-model", "served-model-name"];
+/// These go with the file's own model. So do its drives, which are Kimi's if it names none.
+const OF_ONE_MODEL: [&str; 3] = ["dspark", "draft-model", "served-model-name"];
 /// `run` refuses these as flags unless it has a chat.
 const OF_CHATS: [&str; 2] = ["reasoning-effort", "reasoning-budget"];
+/// These are refused unless tokens are drawn.
+const OF_SAMPLING: [&str; 3] = ["temperature", "top-p", "seed"];
 
 pub struct Parsed<T> {
     pub command: T,
@@ -82,14 +86,42 @@ fn flags(all: &Command, command: &Command, typed: &ArgMatches) -> Result<Vec<OsS
     let typed_model = is_typed(command, typed, "model").then(|| typed.get_one::<String>("model")).flatten();
     let model = typed_model.map(String::as_str).or(is_setup.then_some(K3_REPO));
     let own_model = settings.iter().find(|setting| setting.key == "model").and_then(|setting| setting.values.first());
-    let is_another_model = model.zip(own_model).is_some_and(|(model, own)| own != model);
+    let own_model = own_model.and_then(|own| own.to_str());
+    let is_one_of = |own: &[&str]| model.is_none_or(|model| own.iter().any(|own| are_one_model(model, own)));
+    let is_own_model = own_model.is_none_or(|own| is_one_of(&[own]));
+    let has_drives = own_model.map_or_else(|| is_one_of(&[K3_REPO, K31_REPO]), |_| is_own_model);
     let is_raw = command.get_name() == "run" && !["chat", "image"].iter().any(|key| is_typed(command, typed, key));
+    let is_set = |key: &str| {
+        is_typed(command, typed, key)
+            || settings.iter().any(|setting| setting.key == key && !setting.flags().is_empty())
+    };
+    let draws = is_set(if flag_named(command, "sampling").is_some() { "sampling" } else { "temperature" });
     let applies = |Setting { key, .. }: &&Setting| match &**key {
         key if is_typed(command, typed, key) => false,
         // A download is asked for by name.
         "model" => !is_setup,
-        key if OF_ONE_MODEL.contains(&key) => !is_another_model,
+        "drive" => has_drives,
+        key if OF_ONE_MODEL.contains(&key) => is_own_model,
+        key if OF_SAMPLING.contains(&key) => draws,
         key => !(is_raw && OF_CHATS.contains(&key)),
     };
-    Ok(settings.iter().filter(applies).flat_map(Setting::flags).collect())
+    let writes_to_drives = is_setup || command.get_name() == "place";
+    if writes_to_drives && !has_drives && is_set("drive") && !is_typed(command, typed, "drive") {
+        note(&format!(
+            "the drives in {} are for {}, so they are left out\n",
+            path.display(),
+            own_model.unwrap_or("Kimi")
+        ));
+    }
+    let mut settings = Vec::from_iter(settings.iter().filter(applies).cloned());
+    // Those that hold anything are remembered, and the model's store then says which is absent.
+    for drives in settings.iter_mut().filter(|setting| setting.key == "drive" && !writes_to_drives) {
+        drives.values.retain(|drive| Path::new(drive).is_dir());
+    }
+    Ok(settings.iter().flat_map(Setting::flags).collect())
+}
+
+/// Either may be a part of the other's name.
+fn are_one_model(one: &str, other: &str) -> bool {
+    one == other || !matching(one, [other]).is_empty() || !matching(other, [one]).is_empty()
 }

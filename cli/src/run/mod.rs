@@ -47,6 +47,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let input = args.prompt.read()?;
     let options = Options { router_trace: args.router_trace.clone(), ..args.model.options() };
     let mut engine = args.model.open(&options, Extras::default())?;
+    // By now a program that writes to the pipe has had time to.
+    args.prompt.warn_of_piped_text();
     let served = engine.served();
     let (prompt, outline, guide) = input.encode(&served)?;
     let prompt_ids = prompt.ids.clone();

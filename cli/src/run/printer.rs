@@ -43,13 +43,18 @@ impl<'a> Printer<'a> {
         Ok(self.reply)
     }
 
-    /// The same for a reply that more follows on stdout.
-    pub fn finish_line(mut self) -> Result<Reply> {
+    /// So far.
+    pub fn reply(&self) -> &Reply {
+        &self.reply
+    }
+
+    /// Ends a reply that more follows on stdout.
+    pub fn finish_line(mut self) -> Result<()> {
         self.end_stderr_line();
         if self.stdout? && !self.reply.content.is_empty() && !self.reply.content.ends_with('\n') {
             console::print("\n")?;
         }
-        Ok(self.reply)
+        Ok(())
     }
 
     fn show(&mut self, delta: &Delta) {

@@ -47,6 +47,18 @@ impl PromptArgs {
         self.chat || !self.image.is_empty()
     }
 
+    /// It is left unread, as it may be a script's own input.
+    pub fn warn_of_piped_text(&self) {
+        if self.prompt.is_some()
+            && !stdin().is_terminal()
+            && rustix::io::ioctl_fionread(stdin()).is_ok_and(|len| len > 0)
+        {
+            tracing::warn!(
+                "stdin is not read, since there is a --prompt; to send both, pipe both and leave the flag out"
+            );
+        }
+    }
+
     fn read_file(&self) -> Result<String> {
         match &self.prompt_file {
             Some(path) if path.as_os_str() == "-" => input::read_text(stdin().lock(), "stdin"),

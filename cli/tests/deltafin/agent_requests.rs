@@ -150,10 +150,13 @@ fn aiders_second_turn_keeps_its_files() {
     let [first, second] = ["aider-1", "aider-2"].map(|id| entry(&id.into()));
     let mut files = first.clone();
     files["body"]["messages"][3]["content"] = "".into();
-    let read = replay(&TestServer::start(&[]), &[first, second]);
-    let question = shared(&ids(&files), &read[1].0);
-    let cached = read[1].1["cached_tokens"].as_u64().unwrap() as usize;
-    assert!(question - 10 < cached && cached <= question, "{cached} of {question}");
+    // Without memory for states a pass hands out only two, as K3's does on most machines.
+    for flags in [&[][..], &["--state-memory=0"]] {
+        let read = replay(&TestServer::start(flags), &[first.clone(), second.clone()]);
+        let question = shared(&ids(&files), &read[1].0);
+        let cached = read[1].1["cached_tokens"].as_u64().unwrap() as usize;
+        assert!(question - 10 < cached && cached <= question, "{cached} of {question}");
+    }
 }
 
 #[test]
@@ -187,11 +190,13 @@ fn a_changed_call_does_not_cost_the_reasoning() {
     let server = TestServer::start(&[]);
     let request = golden_chat("What is 1234 + 987?")["request"].take();
     let first = server.whole(CHAT, &request);
-    let mut message = first["choices"][0]["message"].clone();
-    message["tool_calls"][0]["function"]["arguments"] = r#"{"a": 1234.0, "b": 987}"#.into();
-    let result = json!({"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "2221"});
-    let second = server.whole(CHAT, &continued(&request, &[message, result]));
-    assert!(used(&second, "cached_tokens") >= used(&first, "prompt_tokens") + used(&first, "reasoning_tokens"));
+    for (place, changed) in [("/content", "(no content)"), ("/tool_calls/0/function/arguments", r#"{"a": 1234.0}"#)] {
+        let mut message = first["choices"][0]["message"].clone();
+        *message.pointer_mut(place).unwrap() = changed.into();
+        let result = json!({"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "2221"});
+        let second = server.whole(CHAT, &continued(&request, &[message, result]));
+        assert!(used(&second, "cached_tokens") >= used(&first, "prompt_tokens") + used(&first, "reasoning_tokens"));
+    }
 }
 
 #[test]

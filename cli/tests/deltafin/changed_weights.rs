@@ -81,8 +81,26 @@ fn a_tensor_that_a_download_left_blank_is_named() {
     let run = || Deltafin::new(&[&PROBE[..], &flags].concat()).succeeds().1;
     let doctor = || Deltafin::new(&[&["doctor", "--deep"], &flags[..]].concat()).finish();
     assert!(!run().contains("all zeros") && doctor().0.success());
+    spoil(model.path(), "lm_head", |bytes| bytes[4096..].fill(0));
+    assert!(run().contains("lm_head.weight` is in large part zeros") && !doctor().0.success());
     spoil(model.path(), "lm_head", |bytes| bytes.fill(0));
     assert!(run().contains("lm_head.weight` is all zeros"));
     let (status, report, _) = doctor();
     assert!(status.code() == Some(1) && report.contains("lm_head.weight` is all zeros"), "{report}");
+}
+
+#[test]
+fn placed_copies_never_mix_with_new_weights_even_after_a_start_without_their_drive() {
+    let (model, root) = (copy_of("fixtures/k3-tiny"), TempDir::new().unwrap());
+    let [drive, away] = ["drive", "away"].map(|name| root.path().join(name));
+    let command =
+        |args: &[&str]| Deltafin::new(&[args, &["--model", model.path().to_str().unwrap()]].concat()).root(root.path());
+    command(&["place", "--drive", drive.to_str().unwrap(), "--budget=600K"]).succeeds();
+    command(&PROBE).succeeds();
+    spoil(model.path(), "w2.weight_scale", |scales| scales[0] += 3);
+    assert!(command(&PROBE).fails().contains("place them again"));
+    fs::rename(&drive, &away).unwrap();
+    assert_ne!(command(&PROBE).json()["logits_digest"], probe_digest());
+    fs::rename(&away, &drive).unwrap();
+    assert!(command(&PROBE).fails().contains("place them again"));
 }

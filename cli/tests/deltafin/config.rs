@@ -66,7 +66,8 @@ fn it_is_found_in_the_platforms_place_and_its_paths_start_at_its_folder() {
 
 #[test]
 fn a_server_and_its_clients_share_the_key() {
-    let (_folder, path) = written("api-key = 'from the file'\nsampling = true\ntemperature = 0.25\nhost = 'localhost'");
+    let (_folder, path) =
+        written("sampling = true\ntemperature = 0.25\nhost = 'localhost'\n[serve]\napi-key = 'from the file'");
     let configured = |command: Deltafin| command.env("DELTAFIN_CONFIG", &path);
     let server = TestServer::from(configured(Deltafin::binary(env!("CARGO_BIN_EXE_deltafin-server"), &["--port=0"])));
     server.get("/status").error(401);
@@ -74,6 +75,22 @@ fn a_server_and_its_clients_share_the_key() {
     let status = || configured(Deltafin::new(&["status", "--json", &port]));
     assert_eq!(status().json()["model"]["sampling"]["temperature"], 0.25);
     assert!(status().env("DELTAFIN_API_KEY", "from the variable").fails().contains("needs its key"));
+}
+
+#[test]
+fn settings_for_other_models_and_for_sampling_stop_no_command() {
+    let (hub, (folder, path)) =
+        (Hub::start(Manners::default()), written("drive = ['k3', 'more']\ntemperature = 0.7\n[run]\nmax-new = 1"));
+    let command = |args: &[&str]| hub.command(folder.path(), args).env("DELTAFIN_CONFIG", &path);
+    assert!(command(&["setup", "--model", MINI]).succeeds().1.contains("are for Kimi, so they are left out"));
+    assert!(!folder.path().join("k3").exists());
+    command(&["setup", "--full"]).succeeds();
+    command(&["place"]).succeeds();
+    command(&["run", "--prompt=Hi", "--model=test/mini"]).succeeds();
+    fs::remove_dir_all(folder.path().join("more")).unwrap();
+    assert!(command(&["run", "--prompt=Hi"]).finish().2.contains("more is not there; going on"));
+    TestServer::from(command(&["serve", "--port=0", "--model=k3-mini"])).get("/health").json("Health");
+    run("top-p = 0.9\nmax-new = 1", &[]).succeeds();
 }
 
 #[test]

@@ -7,8 +7,10 @@ use std::path::Path;
 use serde_json::json;
 use tempfile::TempDir;
 
+use crate::support::chats::source_file;
 use crate::support::files::{experts_in, name, shards_in, snapshot, tensors};
-use crate::support::hub::{Hub, Manners};
+use crate::support::hub::{Hub, Manners, SEEING};
+use crate::support::images::seeing_model;
 use crate::support::model::{PROBE, probe_digest};
 use crate::support::{Deltafin, items, repo, text};
 
@@ -17,9 +19,13 @@ fn write(path: &Path, bytes: &[u8]) {
     fs::write(path, bytes).unwrap();
 }
 
-/// k3-tiny, cut up as that engine cuts K3.
 fn earlier_install() -> TempDir {
-    let (root, source) = (TempDir::new().unwrap(), repo("fixtures/k3-tiny"));
+    cut_up("fixtures/k3-tiny")
+}
+
+/// As that engine cuts K3.
+fn cut_up(model: &str) -> TempDir {
+    let (root, source) = (TempDir::new().unwrap(), repo(model));
     let (mut inventory, mut experts) = (json!({}), BTreeMap::<String, Vec<u8>>::new());
     for shard in shards_in(&source) {
         let bytes = fs::read(&shard).unwrap();
@@ -30,6 +36,7 @@ fn earlier_install() -> TempDir {
                 [_, _, _, layer, _, "experts", expert, ..] => {
                     experts.entry(format!("L{layer}-E{expert}.bin")).or_default().extend(&bytes[range])
                 }
+                ["vision_tower" | "mm_projector", ..] => {}
                 _ => write(&root.path().join("k3-resident/tensors").join(tensor), &bytes[range]),
             }
         }
@@ -105,10 +112,29 @@ fn one_in_the_current_folder_is_found_with_its_drafters_and_setup_fetches_only_w
     assert_eq!(report["logits_digest"], probe_digest());
     assert_eq!(report["stats"]["drafters"][2]["name"], "text:k3-draft-qwen3-0.6b-base");
     assert!(here(&["setup", "--full"]).succeeds().0.contains("with 144 of 144 experts"));
-    assert!(hub.manners().requests.is_empty());
+    assert!(hub.manners().requests.iter().all(|request| request.contains("preprocessor_config.json")));
 
     experts_in(&old.path().join("k3-experts"))[..9].iter().for_each(|file| fs::remove_file(file).unwrap());
     here(&["setup", "--full"]).succeeds();
     assert_eq!(hub.manners().requests.iter().filter(|head| head.contains("signature")).count(), 9);
     assert_eq!(Deltafin::new(&PROBE).root(root.path()).within(old.path()).json()["logits_digest"], probe_digest());
+}
+
+#[test]
+fn setup_gives_it_the_tower_in_our_own_root_and_its_states_still_serve() {
+    let (old, hub, root) = (cut_up("fixtures/vision-tiny"), Hub::start(Manners::default()), TempDir::new().unwrap());
+    let (before, image) = (snapshot(old.path()), repo("fixtures/vision-images/plain.png"));
+    let here = |args: &[&str]| {
+        hub.command(root.path(), args).within(old.path()).env("K3_HF_PATH", format!("{SEEING}/resolve/main"))
+    };
+    let look = ["run", "--json", "--drafter=off", "--max-new=3", "--prompt=What?", "--image", image.to_str().unwrap()];
+    let read = ["run", "--json", "--drafter=off", "--max-new=1", "--prompt", &source_file(9)];
+    assert!(here(&look).fails().contains("run `deltafin setup --stream` in"));
+    assert_eq!(here(&read).json()["stats"]["cached_tokens"], 0);
+
+    assert!(here(&["setup", "--stream"]).succeeds().0.contains("lacks the vision tower"));
+    let expected = Deltafin::new(&[&look[..], &["--model", &seeing_model()]].concat()).json();
+    assert_eq!(here(&look).json()["logits_digest"], expected["logits_digest"]);
+    assert_ne!(here(&read).json()["stats"]["cached_tokens"], 0);
+    assert!(!here(&["setup", "--stream"]).succeeds().0.contains("tower") && snapshot(old.path()) == before);
 }

@@ -1,5 +1,6 @@
 //! Kimi K3.1: K3 with an indexer in each layer of latent attention.
 
+use deltafin_engine::{Options, Source, Survey};
 use serde_json::{Value, json};
 
 use crate::support::hub::{Hub, Manners};
@@ -143,6 +144,18 @@ fn the_references_true_geometry_opens_under_its_own_name_within_8_gib() {
     assert_eq!(folder.path().join("model-00004-of-000096.safetensors").metadata().unwrap().len(), 16_582_379_656);
     let server = TestServer::start(&["--model", model, "--memory=8G", "--device=cpu"]);
     assert_eq!(server.get("/health").json("Health")["model"], "deltafin-kimi-k3.1-pro");
+}
+
+#[test]
+#[ignore = "needs DELTAFIN_PYTHON"]
+fn only_the_references_true_geometry_of_k3_is_asked_the_known_prompt() {
+    for (preset, is_k3) in [("--preset=k3", true), ("--preset=k31", false)] {
+        let (folder, root) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let model = folder.path().to_str().unwrap();
+        python("reference/make_k3.py", &[model, preset, "--holes"]);
+        let options = Options { model: Some(model.into()), model_root: Some(root.path().into()), ..Options::default() };
+        assert_eq!(Survey::open(Source::find(&options).unwrap(), &options).unwrap().is_real_k3(), is_k3);
+    }
 }
 
 #[test]

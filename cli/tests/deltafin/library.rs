@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::support::files::{experts_in, name, shards_in, snapshot};
+use crate::support::files::{edit, experts_in, name, shards_in, snapshot};
 use crate::support::hub::{Hub, MINI, Manners, TINY};
 use crate::support::model::{PROBE, copy_of, probe_digest};
 use crate::support::{Deltafin, TestServer, items, repo, text};
@@ -103,6 +103,50 @@ fn remove_says_what_will_go_asks_and_leaves_all_that_is_not_ours() {
 }
 
 #[test]
+fn remove_spares_what_an_unfinished_setup_found_and_what_a_setup_only_adopted() {
+    let (hub, root) = (Hub::start(Manners::default()), tempfile::tempdir().unwrap());
+    let command = |args: &[&str]| hub.command(root.path(), args);
+    let (drive, linked) = (copy_of("fixtures/k3-tiny"), copy_of("fixtures/k3-tiny"));
+    fs::remove_file(drive.path().join("config.json")).unwrap();
+    edit(&shards_in(drive.path())[0], |bytes| *bytes.last_mut().unwrap() ^= 1);
+    let before = [drive.path(), linked.path()].map(snapshot);
+    assert!(
+        command(&["setup", "--model", TINY, "--workers=1", "--drive", path(&drive)])
+            .finish()
+            .2
+            .contains("move it away")
+    );
+    command(&["remove", TINY, "--yes"]).succeeds();
+
+    fs::create_dir_all(root.path().join("models/test")).unwrap();
+    std::os::unix::fs::symlink(linked.path(), root.path().join("models").join(TINY)).unwrap();
+    command(&["setup", "--model", TINY]).succeeds();
+    assert!(command(&["remove", TINY, "--yes"]).succeeds().0.contains(path(&linked)));
+    assert!([drive.path(), linked.path()].map(snapshot) == before);
+}
+
+#[test]
+fn remove_spares_a_running_model_and_another_on_the_same_drive() {
+    let (hub, [root, drive]) = (Hub::start(Manners::default()), [(); 2].map(|()| tempfile::tempdir().unwrap()));
+    let command = |args: &[&str]| hub.command(root.path(), args);
+    command(&["setup", "--model", TINY, "--drive", path(&drive)]).succeeds();
+    command(&["place", "--model", TINY]).succeeds();
+    let before = snapshot(drive.path());
+    // The hub has the same files under this name.
+    command(&["setup", "--model=moonshotai/Kimi-K3", "--drive", path(&drive)]).succeeds();
+    command(&["remove", "moonshotai/Kimi-K3", "--yes"]).succeeds();
+    assert!(before.keys().all(|file| file.exists()));
+
+    let server = TestServer::from(command(&["serve", "--port=0", "--model=tiny"]));
+    assert!(command(&["remove", TINY, "--yes"]).fails().contains("in use by a running deltafin"));
+    let port = format!("--port={}", server.address.port());
+    assert!(command(&["chat", &port, "--model=tiny"]).succeeds().1.contains("chatting with test/tiny"));
+    command(&["setup", "--check", "--model=tiny"]).succeeds();
+    drop(server);
+    command(&["remove", TINY, "--yes"]).succeeds();
+}
+
+#[test]
 fn a_model_in_the_hugging_face_cache_opens_in_place_under_its_id() {
     let home = tempfile::Builder::new().prefix("hf home ").tempdir().unwrap();
     cache(home.path(), "some-one/Tiny--K3", "aaaa", "fixtures/k31-tiny");
@@ -116,6 +160,9 @@ fn a_model_in_the_hugging_face_cache_opens_in_place_under_its_id() {
     for model in ["some-one/Tiny--K3", "SOME-ONE/tiny--k3", "tiny--"] {
         assert_eq!(command(&[&PROBE[..], &["--model", model]].concat()).json()["logits_digest"], probe_digest());
     }
+    let root = tempfile::tempdir().unwrap();
+    fs::create_dir_all(root.path().join("models/some-one/Tiny--K3/.deltafin")).unwrap();
+    command(&[&PROBE[..], &["--model=some-one/Tiny--K3"]].concat()).root(root.path()).succeeds();
     let server = TestServer::from(command(&["serve", "--port=0", "--model=some-one"]));
     assert_eq!(server.get("/health").json("Health")["model"], "some-one/Tiny--K3");
     assert!(command(&["plan", "--model=Qwen/Tiny-Qwen"]).succeeds().0.contains("Qwen/Tiny-Qwen"));

@@ -80,7 +80,8 @@ fn plan_can_be_asked_about_a_mac() {
     };
     let (cpu, gpu) = (plan(&["--device=cpu"]), plan(&["--device=metal", "--gpu-speed=440", "--gpu-gflops=5600"]));
     let budget = |plan: &Value, side: &str| plan[side]["budget"].as_u64().unwrap();
-    assert_eq!(budget(&gpu, "memory") + budget(&gpu, "gpu_memory"), budget(&cpu, "memory"));
+    // What macOS is taken to allow the GPU.
+    assert_eq!(budget(&gpu, "memory") + budget(&gpu, "gpu_memory"), budget(&cpu, "memory") / 10 * 9);
     let wait = |plan: &Value| plan["forecast"]["seconds_to_first_token"].as_f64().unwrap();
     assert!(wait(&gpu) < wait(&cpu) / 3.0, "{cpu} {gpu}");
     assert!(budget(&plan(&["--device=metal", "--gpu-memory=40G"]), "gpu_memory") <= 40 << 30);

@@ -21,9 +21,6 @@ fn resumed(server: &TestServer, cold: &TestServer, path: &str, request: &Value) 
     whole
 }
 
-/// The tokens that open the response.
-const RESPONSE_TAG: usize = 3;
-
 fn follow_up(question: &str) -> Value {
     json!({"role": "user", "content": question})
 }
@@ -41,7 +38,7 @@ fn turn_two_reads_only_what_is_new() {
         let turn_two = |reply: Value| cached(&continued(&first, &[reply, follow_up("Who are you?")]));
         assert_eq!(turn_two(message.clone()), used(&one, "total_tokens") - 1, "{tier}");
         assert_eq!(turn_two(with(message, json!({"reasoning_content": null}))), history);
-        let reasoned = used(&one, "prompt_tokens") + used(&one, "reasoning_tokens") + RESPONSE_TAG;
+        let reasoned = used(&one, "prompt_tokens") + used(&one, "reasoning_tokens");
         let trimmed = with(message, json!({"content": text(&message["content"]).trim_end_matches('?')}));
         assert_eq!(turn_two(trimmed), reasoned);
         assert_eq!(cached(&first), history, "a regeneration");

@@ -90,7 +90,9 @@ fn a_request_without_a_seed_gets_a_fresh_one_and_is_told_it() {
     let server = sampling(&[]);
     let [first, second] =
         [json!(null), json!(-1)].map(|seed| server.whole(COMPLETIONS, &with(&code(), json!({"seed": seed}))));
-    assert!(first["seed"].is_u64() && first["seed"] != second["seed"] && texts(&first) != texts(&second));
+    assert!(first["seed"].is_u64() && first["seed"] != second["seed"]);
+    // Two seeds may well give one text.
+    assert!((0..30).any(|_| texts(&server.whole(COMPLETIONS, &code())) != texts(&first)));
     let again = sampling(&[]).whole(COMPLETIONS, &with(&code(), json!({"seed": first["seed"]})));
     assert_eq!(texts(&again), texts(&first));
     for (path, body) in [(MESSAGES, user("Hello!")), (RESPONSES, json!({"input": "Hello!"}))] {

@@ -82,7 +82,7 @@ fn the_other_apis_are_kept_alive_by_events_that_their_clients_count() {
     let (direct, before_text) = start(MESSAGES, with(&hello(), json!({"thinking": {"type": "disabled"}})));
     assert!(waiting[1..].iter().all(|event| event["type"] == "response.in_progress"));
     assert_eq!(before_thinking[4]["delta"], json!({"type": "thinking_delta", "thinking": ""}));
-    assert_eq!(before_text[4]["delta"], json!({"type": "text_delta", "text": ""}));
+    assert_eq!(before_text[4], json!({"type": "ping"}));
 
     drop(busy);
     let response = folded_response(&[waiting, response.all_events(RESPONSES)].concat());

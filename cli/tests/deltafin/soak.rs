@@ -1,4 +1,4 @@
-//! Thirty-two unruly clients, a failing drive, pauses, floods of connections and a `kill -9`, for `DELTAFIN_SOAK_SECONDS` (600 by default).
+//! Thirty-two unruly clients, two failing drives, pauses, floods of connections and a `kill -9`, for `DELTAFIN_SOAK_SECONDS` (600 by default).
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -19,7 +19,7 @@ use crate::support::chats::{
 };
 use crate::support::files::shards_in;
 use crate::support::hub::{Hub, MINI, Manners};
-use crate::support::{CHAT, COMPLETIONS, Http, TestServer, items, repo, text, with};
+use crate::support::{CHAT, COMPLETIONS, Deltafin, Http, TestServer, items, repo, text, with};
 
 const CLIENTS: u64 = 32;
 const REQUESTS: u64 = 600;
@@ -64,6 +64,7 @@ fn attempt(
         0 if random.u8(..8) == 0 => {
             held_to(if random.bool() { many_properties(7000) } else { chained_types(3000) }).to_string()
         }
+        0 if random.u8(..8) == 0 => json!({"unknown": vec![json!({"a": 1}); 20_000]}).to_string(),
         0 => random
             .choice(["{", "[]", r#"{"prompt": ""}"#, r#"{"messages": [], "n": 2}"#, &"[".repeat(500)])
             .unwrap()
@@ -138,6 +139,9 @@ fn soak_every_finished_answer_is_its_cold_run_and_nothing_grows() {
     let seconds = std::env::var("DELTAFIN_SOAK_SECONDS").map_or(600, |seconds| seconds.parse().unwrap());
     let root = tempfile::tempdir().unwrap();
     Hub::start(Manners::default()).command(root.path(), &["setup", "--full", "--model", MINI]).succeeds();
+    let [drive, unplugged] = ["drive", "unplugged"].map(|name| root.path().join(name));
+    let place = ["place", "--model", MINI, "--budget=2M", "--drive", drive.to_str().unwrap()];
+    Deltafin::new(&place).root(root.path()).succeeds();
     let drafters = ["dspark", "draft-model"]
         .into_iter()
         .zip(["dspark", "qwen"])
@@ -189,6 +193,11 @@ fn soak_every_finished_answer_is_its_cold_run_and_nothing_grows() {
                     let _idle = Vec::from_iter((0..200).map(|_| TcpStream::connect(server.address).unwrap()));
                     server.get("/health").json("Health");
                 }
+                match samples.len() % 40 {
+                    12 => fs::rename(&drive, &unplugged).unwrap(),
+                    16 => fs::rename(&unplugged, &drive).unwrap(),
+                    _ => {}
+                }
                 if samples.len() % 40 == 30 {
                     let (model, away) = (root.path().join("models").join(MINI), root.path().join("away"));
                     fs::rename(&model, &away).unwrap();
@@ -201,6 +210,7 @@ fn soak_every_finished_answer_is_its_cold_run_and_nothing_grows() {
                     fault(&root.path().join("models").join(MINI), lasts, &mut random);
                 }
             }
+            fs::rename(&unplugged, &drive).ok();
             let mut life = life.write().unwrap();
             if number == 0 {
                 server.process.child.kill().unwrap();

@@ -48,6 +48,20 @@ fn an_expert_is_fetched_once_when_it_is_first_routed_to() {
 }
 
 #[test]
+fn filling_it_onto_a_new_drive_sends_no_running_server_back_to_the_hub() {
+    let ((hub, root), drive) = (install(Manners::default()), TempDir::new().unwrap());
+    let serve = ["serve", "--port=0", "--model", TINY, "--expert-cache=0", "--response-memo-entries=0"];
+    let server =
+        TestServer::from(hub.command(root.path(), &[&serve[..], &["--state-memory=0", "--state-disk=0"]].concat()));
+    let ask = || server.whole(COMPLETIONS, &json!({"prompt": "abc", "max_tokens": 3}))["choices"].take();
+    let expected = ask();
+    let fill = ["setup", "--full", "--model", TINY, "--drive", drive.path().to_str().unwrap()];
+    assert!(hub.command(root.path(), &fill).succeeds().1.contains("restart it"));
+    hub.manners().requests.clear();
+    assert!(ask() == expected && hub.manners().requests.is_empty());
+}
+
+#[test]
 fn offline_a_missing_expert_fails_its_request_and_the_server_lives_on() {
     let (hub, root) = install(Manners::default());
     let server = TestServer::from(hub.command(root.path(), &["serve", "--port=0", "--model", TINY]));

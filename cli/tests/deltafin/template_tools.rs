@@ -49,6 +49,24 @@ fn a_template_model_thinks_calls_and_uses_the_result_in_every_api() {
 }
 
 #[test]
+fn reasoning_may_mention_a_calls_tag_and_a_template_that_always_thinks_can_be_told_not_to() {
+    let script = "No need for <tool_call> here.\n</think>\n\nFine.<|im_end|>";
+    let template = format!("{}{{{{ '<think>\\n' }}}}", TEMPLATE.rsplit_once('\n').unwrap().0);
+    let model = Scripted::templated(&template, "<|im_start|>assistant\n<think>\n", [script, "Unused."]);
+    let server = model.serve(&[]);
+    let ask = |extra| {
+        let mut chat = Conversation::new(CHAT, None, &[with(&weather_function(), json!({"strict": true}))]);
+        chat.body = with(&chat.body, extra);
+        chat.say("Weather?").ask(&server, false)
+    };
+    for choice in ["auto", "none"] {
+        let reply = ask(json!({"tool_choice": choice}));
+        assert_eq!((&*reply.reasoning, &*reply.text), ("No need for <tool_call> here.", "Fine."));
+    }
+    assert_eq!(ask(json!({"reasoning_effort": "none", "max_tokens": 20})).reasoning, "");
+}
+
+#[test]
 #[ignore = "needs DELTAFIN_GRANITE"]
 fn granite_calls_a_tool_and_uses_its_result_in_every_api() {
     let server = TestServer::start(&["--model", &from_environment("DELTAFIN_GRANITE"), "--max-tokens=80"]);

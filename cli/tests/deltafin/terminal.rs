@@ -1,5 +1,6 @@
 //! `chat`, `status`, and `run` on stdin.
 
+use std::io::Read;
 use std::net::TcpListener;
 use std::path::Path;
 
@@ -35,6 +36,7 @@ fn run_reads_stdin() {
     assert_eq!(ids(&[], "a\nb\n"), expected);
     assert_eq!(ids(&["--prompt-file", "-"], "\u{feff}a\r\nb\r\n"), expected);
     assert_eq!(ids(&["--chat"], "Hi"), ids(&["--chat", "--prompt=Hi"], ""));
+    assert!(Deltafin::run(&["--prompt=a", "--max-new=0"]).stdin("b").succeeds().1.contains("stdin is not read"));
     assert_eq!(Deltafin::run(&["--chat"]).finish().0.code(), Some(2));
 }
 
@@ -109,4 +111,39 @@ fn a_full_context_says_how_to_go_on() {
         let (answers, asides) = chat.stdin(&format!("{}\nHello!\n", "word ".repeat(200))).succeeds();
         assert!(asides.contains("start anew with /new") && answers.starts_with("Hello!"), "{asides}");
     }
+}
+
+#[test]
+fn a_resumed_chat_keeps_its_effort_and_a_retry_loses_no_answer() {
+    let (server, root) = (TestServer::start(&[]), tempfile::tempdir().unwrap());
+    let chat = |flags: &[&str], script: &str| {
+        Deltafin::new(&[&["chat", &port_of(&server)], flags].concat()).root(root.path()).stdin(script).succeeds().1
+    };
+    chat(&["--reasoning-effort=none"], "Hello!\n");
+    assert!(!chat(&["--resume"], "Who are you?\n").contains("read again"));
+    let before = conversations(root.path());
+    assert_eq!(before[0][3]["reasoning_content"], "");
+
+    let asides = chat(&["--resume", "--reasoning-effort=max", "--max-new=2"], "/retry\n");
+    assert!(asides.contains("read again") && asides.contains("the earlier answer stands"), "{asides}");
+    assert_eq!(conversations(root.path()), before);
+    let (path, file) = snapshot(&root.path().join("chats")).pop_first().unwrap();
+    let mut file: Value = serde_json::from_slice(&file).unwrap();
+    file["messages"][3]["content"] = "Another answer.".into();
+    std::fs::write(&path, file.to_string()).unwrap();
+    chat(&["--resume"], "/retry\n");
+    let after: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    assert!(after["replaced"] == json!([file["messages"][3]]) && after["messages"][3]["reasoning_content"] != "");
+}
+
+#[test]
+fn a_reply_that_is_under_way_is_saved_when_the_chat_is_ended() {
+    let root = tempfile::tempdir().unwrap();
+    let chat = Deltafin::new(&["chat", &no_server(), "--isa=scalar", "--threads=1", "--drafter=off"]).root(root.path());
+    let mut running = chat.stdin("Write a Python function to reverse a string.\nNever read.\n").spawn();
+    running.child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    running.signal(Signal::TERM);
+    assert_eq!(running.exit_code(), Some(0));
+    let saved = &conversations(root.path())[0];
+    assert!(items(saved).len() == 2 && saved[1]["content"] != "", "{saved}");
 }

@@ -23,8 +23,6 @@ pub struct Delivery<'a> {
     echo_is_due: bool,
     pub reasoning_tokens: usize,
     pub called_a_tool: bool,
-    /// Whether an answer or a call has begun.
-    pub has_answered: bool,
 }
 
 impl<'a> Delivery<'a> {
@@ -34,7 +32,6 @@ impl<'a> Delivery<'a> {
             codec,
             parser: request.guide.as_ref().map_or_else(|| codec.parser(grammar), |guide| guide.parser(grammar)),
             lines: LineLimits::new(request.least_indent, request.line_patience),
-            has_answered: false,
             stops: StopStrings::new(&request.stop),
             written: 0,
             released: 0,
@@ -48,6 +45,10 @@ impl<'a> Delivery<'a> {
 
     pub fn in_answer(&self) -> bool {
         self.parser.in_content()
+    }
+
+    pub fn has_reasoned(&self) -> bool {
+        self.reasoning_tokens > 0 && !self.parser.in_reasoning()
     }
 
     pub fn is_over(&self) -> bool {
@@ -90,7 +91,6 @@ impl<'a> Delivery<'a> {
 
     fn deliver(&mut self, deltas: Vec<Delta>, listener: &mut dyn Listener) {
         for delta in deltas {
-            self.has_answered |= !matches!(delta, Delta::Reasoning(_));
             match delta {
                 _ if self.stops.found() => {}
                 Delta::Content(text) => {

@@ -117,7 +117,7 @@ impl<'a> Output<'a> {
         if is_over { 0 } else { self.request.max_new - self.transcript.reply.len() }
     }
 
-    /// Whether all but the newest token is reasoning and tags, which a client sends back as they were.
+    /// Whether all but the newest token is the reasoning and its closing tag, which a client sends back as they were.
     pub fn has_just_reasoned(&self) -> bool {
         self.reasoned_until == Some(self.history.len())
     }
@@ -179,8 +179,8 @@ impl<'a> Output<'a> {
         self.transcript.reply.push(token);
         self.transcript.ended = self.stop_tokens.contains(&id) || self.sampler.is_over() || self.delivery.is_over();
         self.answer_start = self.answer_start.or(self.delivery.in_answer().then_some(self.history.len()));
-        if self.delivery.has_answered && self.delivery.reasoning_tokens > 0 {
-            self.reasoned_until.get_or_insert(self.history.len());
+        if self.delivery.has_reasoned() {
+            self.reasoned_until.get_or_insert(self.history.len() + 1);
         }
         if self.request.ends_loops && !self.transcript.ended {
             self.cycle = self.cycles.observe(&self.history[self.request.prompt.ids.len()..]);

@@ -8,7 +8,7 @@ use crate::{Demands, EngineError, Options, Result};
 
 /// For the small tensors that are widened.
 const SLACK: u64 = 32 << 20;
-/// A chat has at most four landmarks, of which two matter most.
+/// The fewest and the most. Of a chat's landmarks two matter most, and few chats have more than four.
 const MARKS: (u64, u64) = (2, 4);
 
 #[derive(Clone, Debug, PartialEq, Eq)]

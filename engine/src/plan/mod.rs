@@ -58,6 +58,7 @@ impl Plan {
         let Some(most) = demands.card.filter(|_| demands.is_one_pool) else {
             return Self::with_own_memories(demands, budget, options);
         };
+        let budget = budget.min(demands.wired_limit.unwrap_or(u64::MAX));
         // The host gets what it can't do without, and room for saved prefixes. Weights are best on the card's side.
         let (apart, _) = Self::with_own_memories(demands, budget, options)?;
         let card = most.min(budget.saturating_sub(apart.floor + budget / 12));
@@ -117,6 +118,10 @@ impl Plan {
         let for_marks = saved_bytes(demands, state_memory, options) - state_memory;
         let pools = Pools {
             sizes: Sizes::new(demands),
+            most_rows: demands.largest_buffer.filter(|_| card.is_some()).map_or(usize::MAX, |bytes| {
+                // The experts' input is half of what is routed, and a buffer is rounded up by a sixteenth.
+                (bytes / 17 * 16 / (demands.row_bytes.routed / 2).max(1)) as usize
+            }),
             for_requests: LEAST_FOR_REQUESTS + for_requests,
             tile_rows: on_card.map_or(CHUNK_ROWS.0, |_| (working.chunk_rows / 2).clamp(CHUNK_ROWS.0, MOST_TILE_ROWS)),
             card: on_card
@@ -263,6 +268,28 @@ mod tests {
             let on_card = plan.card.unwrap().budget;
             assert!(plan.budget + on_card == budget && (card / 2..=card).contains(&on_card));
             assert!(budget < 110 * GIB || plan.trunk.streamed == 0);
+        }
+    }
+
+    #[test]
+    fn all_weights_stay_within_a_macs_limit_and_a_pass_within_the_largest_buffer() {
+        let options = Options { context: Some(300_000), ..Options::default() };
+        let mut demands = Demands::imagine(&deltafin_verifier::k3_config().unwrap(), &options).unwrap();
+        for (limit, card) in
+            [(50 * GIB, 50 * GIB), (107 * GIB, 107 * GIB), (107 * GIB, 40 * GIB), (400 * GIB, 400 * GIB)]
+        {
+            demands.run_on_a_mac(limit);
+            demands.card = Some(card);
+            demands.largest_buffer = Some(2 * GIB);
+            let plan = Plan::new(&demands, limit / 9 * 10, &options).unwrap();
+            let on_host =
+                plan.trunk.resident + plan.trunk.ring + plan.expert_cache.memory + demands.footprint.in_flight;
+            assert!(plan.card.unwrap().budget + on_host <= limit);
+            assert!(
+                plan.chunk_rows < 145_000 && (limit < 400 * GIB || plan.chunk_rows > 135_000),
+                "{}",
+                plan.chunk_rows
+            );
         }
     }
 

@@ -113,6 +113,8 @@ pub struct Pools {
     pub sizes: Sizes,
     /// The most rows that an operation takes at once.
     pub tile_rows: usize,
+    /// The most rows of prompts in one pass, whose inputs to the experts are one buffer.
+    pub most_rows: usize,
     /// For their bodies, and what is made of them before and while they wait.
     pub for_requests: u64,
     pub card: Option<Pool>,
@@ -146,7 +148,8 @@ impl Pools {
 
     fn fits_with(&self, usage: Usage, trunk: u64) -> bool {
         let [on_card, on_host] = self.need(usage);
-        on_card <= self.card.map_or(0, |card| card.own + card.cache)
+        usage.rows + usage.offloaded_rows <= self.most_rows
+            && on_card <= self.card.map_or(0, |card| card.own + card.cache)
             && on_host <= self.host.own + self.host.cache + trunk
     }
 

@@ -48,7 +48,7 @@ impl PolicyFile {
 
     fn write(&self, policy: &Policy) -> Option<()> {
         let body = postcard::to_stdvec(&(FORMAT_VERSION, &policy.costs, &policy.records)).ok()?;
-        write_whole(&self.path, &[blake3::hash(&body).as_bytes(), &body[..]]).ok()
+        write_whole(&self.path, &[blake3::hash(&body).as_slice(), &body[..]]).ok()
     }
 }
 

@@ -1,5 +1,6 @@
 //! Finding the devices.
 
+use super::memory::largest_buffer;
 use super::{Result, native};
 use crate::DeviceError;
 
@@ -98,6 +99,11 @@ impl Adapter {
         ];
         details.extend(native::details(&self.wgpu));
         details
+    }
+
+    /// The most bytes that a kernel can be given at once.
+    pub fn largest_buffer(&self) -> u64 {
+        largest_buffer(&self.wgpu.limits())
     }
 
     pub(super) fn descriptor(&self) -> Result<wgpu::DeviceDescriptor<'static>> {

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use bytes::Bytes;
 
 use super::Result;
-use super::native::{Native, PAGE};
+use super::native::{Native, PAGE, Resident};
 use crate::DeviceError;
 use crate::card::{CardMemory, lock, out_of_memory};
 
@@ -23,6 +23,10 @@ pub type Owner = Box<dyn Send + Sync>;
 
 pub fn buffer_descriptor(size: u64, usage: wgpu::BufferUsages) -> wgpu::BufferDescriptor<'static> {
     wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false }
+}
+
+pub fn largest_buffer(limits: &wgpu::Limits) -> u64 {
+    limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31) - PAGE as u64
 }
 
 /// What a kernel is given.
@@ -88,6 +92,7 @@ impl Pool {
 
 /// Pages of the host's that kernels can read, until this is dropped.
 pub struct Import {
+    _resident: Resident,
     pub buffer: wgpu::Buffer,
     start: usize,
     home: Weak<Memory>,
@@ -114,8 +119,7 @@ pub struct Memory {
 
 impl Memory {
     pub fn new(device: wgpu::Device, native: Native, budget: u64) -> Arc<Self> {
-        let limits = device.limits();
-        let largest = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31) - PAGE as u64;
+        let largest = largest_buffer(&device.limits());
         Arc::new(Self { device, native, largest, budget, pool: Mutex::default(), imports: Mutex::default() })
     }
 
@@ -177,7 +181,12 @@ impl Memory {
         // SAFETY: a mapping is whole pages.
         let buffer = unsafe { self.native.import(&self.device, start, len, owner) }?;
         lock(&self.imports).insert(start.addr(), buffer.clone());
-        Some(Import { buffer, start: start.addr(), home: Arc::downgrade(self) })
+        Some(Import {
+            _resident: self.native.keep_resident(&buffer),
+            buffer,
+            start: start.addr(),
+            home: Arc::downgrade(self),
+        })
     }
 
     /// These bytes where they are, if they have been imported and a kernel can load them.

@@ -153,9 +153,9 @@ impl Portable {
             return Ok(matrix.clone());
         }
         let mut weights = self.lay_out(matrix, may_stay)?;
-        // A slab is shared, and leaves the set with the first of its tenants. So only what has a buffer to itself is in it.
-        let own = weights.parts.iter().filter(|part| part.values.lease.is_empty() || matrix.format == Format::Packed);
-        weights.resident = own.map(|part| self.memory.native.keep_resident(&part.values.buffer)).collect();
+        // What is read in place is resident with its import.
+        weights.resident =
+            weights.blocks.iter().map(|block| self.memory.native.keep_resident(&block.span().buffer)).collect();
         if matrix.rows() == 1 {
             let copy = Matrix::new(
                 Format::F32,

@@ -1,5 +1,6 @@
 //! Making room in the folder of saved state, within its budget and within what the disk can spare.
 
+use std::collections::HashSet;
 use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
@@ -71,7 +72,11 @@ pub fn make(folder: &Path, budget: u64, needed: u64, spared: &[PageId]) -> io::R
     let taken: u64 = found.iter().map(|&(_, _, bytes, _)| bytes).sum();
     let disk = rustix::fs::statvfs(folder)?;
     let [free, size] = [disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize));
-    let room = limit(budget, taken, free, size).checked_sub(needed);
+    let staying = HashSet::<&PageId>::from_iter(spared);
+    let stays = |(kind, key, ..): &&(&str, Key, u64, Duration)| *kind == PAGES && staying.contains(&page_id(key));
+    let least: u64 = found.iter().filter(stays).map(|&(_, _, bytes, _)| bytes).sum();
+    // What can't fit even alone must not cost the states that do.
+    let room = limit(budget, taken, free, size).checked_sub(needed).filter(|&room| least <= room);
     let room = room.ok_or_else(|| io::Error::new(io::ErrorKind::StorageFull, "the disk is nearly full"))?;
     if taken <= room && found.iter().filter(|(kind, ..)| *kind != PAGES).count() < MOST_PREFIXES {
         return Ok(());
@@ -99,6 +104,19 @@ pub fn make(folder: &Path, budget: u64, needed: u64, spared: &[PageId]) -> io::R
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::saved::keys::Hashes;
+
+    #[test]
+    fn what_cannot_fit_beside_its_own_pages_evicts_nothing() {
+        let (folder, tokens) = (tempfile::tempdir().unwrap(), [7; 300]);
+        let [page, prefix] = [256, 300].map(|len| Hashes::new(&[0; 32], &tokens).key(len, None));
+        let paths =
+            [(PAGES, page), (PREFIXES, prefix)].map(|(kind, key)| folder.path().join(kind).join(key.to_string()));
+        make(folder.path(), 1000, 0, &[]).unwrap();
+        paths.iter().for_each(|path| fs::write(path, [0; 400]).unwrap());
+        assert!(make(folder.path(), 1000, 601, &[page_id(&page)]).is_err() && paths[1].exists());
+        assert!(make(folder.path(), 1000, 600, &[page_id(&page)]).is_ok() && !paths[1].exists());
+    }
 
     #[test]
     fn a_small_disk_keeps_a_tenth_of_itself_and_a_large_one_two_gibibytes() {

@@ -102,7 +102,7 @@ impl Encoder for InfillEncoder {
                 predicted_per_second: rate(*tokens, stats.decode.seconds),
             },
             finish_detail: end.detail,
-            seed: events.head.seed,
+            seed: events.head.seed.map(|first| first.wrapping_add(self.choices.len() as i64)),
         });
         let picked = self.wanted.iter().filter_map(|path| Some((path, all.pointer(&format!("/{path}"))?.clone())));
         let choice = if self.wanted.is_empty() { all } else { picked.collect() };

@@ -1,5 +1,7 @@
 //! Anthropic's Messages API.
 
+use std::time::{Duration, Instant};
+
 use axum::body::Body as HttpBody;
 use axum::extract::Request;
 use axum::http::StatusCode;
@@ -20,6 +22,8 @@ use crate::request::Body;
 
 /// opencode drops a thinking block that has none. It proves nothing, and is not asked back.
 const SIGNATURE: &str = "deltafin";
+/// Claude Code gives up after about ten minutes of them.
+const PING_PATIENCE: Duration = Duration::from_secs(7 * 60);
 
 #[derive(Serialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -78,6 +82,7 @@ struct Message<'a> {
 #[derive(Default)]
 struct MessageEncoder {
     starts_in_reasoning: bool,
+    first_ping: Option<Instant>,
     /// The last is open until the reply ends.
     blocks: Vec<Block>,
     stop: Stop,
@@ -197,9 +202,13 @@ impl Encoder for MessageEncoder {
         events.send_named("message_stop", |_| json!({}));
     }
 
-    /// An empty delta, as Claude Code waits on pings for only five minutes.
+    /// An empty delta, as Claude Code waits on pings for only so long. But a block that is opened for it stays in the
+    /// reply, so pings come first.
     fn keep_alive(&mut self, events: &mut Events) {
         if self.blocks.is_empty() {
+            if self.first_ping.get_or_insert_with(Instant::now).elapsed() < PING_PATIENCE {
+                return events.send_named("ping", |_| json!({}));
+            }
             self.open_text(events);
         }
         self.append("", events);

@@ -11,6 +11,9 @@ const MAX_DEPTH: usize = 127;
 const PER_BYTE: usize = 10;
 const PER_VALUE: usize = 400;
 const PER_CONTAINER: usize = 900;
+/// In place of the first, for base64.
+const PER_ENCODED_BYTE: usize = 5;
+const LEAST_ENCODED_BYTES: usize = 4 << 10;
 /// Further for the bytes that may each become a token, and the most of those.
 const PER_TOKEN: (usize, usize) = (24, 1 << 21);
 
@@ -36,6 +39,12 @@ pub fn of_parsing(json: &[u8]) -> Result<usize, ApiError> {
         + PER_TOKEN.0 * json.len().min(PER_TOKEN.1)
         + PER_VALUE * values
         + PER_CONTAINER * containers)
+}
+
+/// How much less than that a body takes whose long runs without a blank are images.
+pub fn saved_by_images(json: &str) -> usize {
+    let runs = json.split([' ', '"']).map(str::len).filter(|&len| len >= LEAST_ENCODED_BYTES);
+    (PER_BYTE - PER_ENCODED_BYTE) * runs.sum::<usize>()
 }
 
 /// Every nested value follows a bracket or a comma of its own. An empty container counts as holding one.

@@ -7,6 +7,8 @@ use crate::error::ApiError;
 
 /// Copies of a file that are held while it is decoded: in the body, parsed, stored, and as bytes.
 const FILE_COPIES: u64 = 5;
+/// The memory plan gives little more than this, whatever its budget.
+const LARGEST_POOL: usize = 576 << 20;
 
 /// Decoding takes far more than a body's size says, so such a body is parsed alone.
 pub fn may_have_images(app: &App, text: &str) -> bool {
@@ -19,8 +21,8 @@ pub fn check_memory(app: &App, images: &[Image]) -> Result<(), ApiError> {
     let room = (app.allowance.parsing.bytes as u64).saturating_sub(FILE_COPIES * files as u64);
     let Some(image) = images.iter().find(|image| image.decoding_bytes() > room) else { return Ok(()) };
     let [needed, allowed] = [image.decoding_bytes().div_ceil(1 << 20), room >> 20];
-    let problem = format!(
-        "decoding it would take {needed} MiB, where the server has {allowed} MiB; scale it down, or raise --memory"
-    );
+    let raise = if app.allowance.parsing.bytes < LARGEST_POOL { ", or raise --memory" } else { "" };
+    let problem =
+        format!("decoding it would take {needed} MiB, where the server has {allowed} MiB; scale it down{raise}");
     Err(image.refuse_size(&problem).into())
 }

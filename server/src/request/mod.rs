@@ -26,13 +26,17 @@ pub struct ValidatedRequest {
 
 /// The memory that [`prepare`] may take for a body, if the server has that much.
 pub fn parsing_cost(app: &App, bytes: &[u8]) -> Result<usize, ApiError> {
-    let mut cost = cost::of_parsing(bytes)?;
+    let of = |json: &[u8]| -> Result<usize, ApiError> {
+        let with_images = str::from_utf8(json).ok().filter(|text| images::may_have_images(app, text));
+        Ok(cost::of_parsing(json)? - with_images.map_or(0, cost::saved_by_images))
+    };
+    let mut cost = of(bytes)?;
     let text = str::from_utf8(bytes).unwrap_or_default();
     let mut has_images = images::may_have_images(app, text);
     if text.contains("\"previous_response_id\"") || text.contains("\"item_reference\"") {
         app.allowance.parsing.check(cost, "parsing")?;
         let input = app.responses.input_of(text).unwrap_or_default().join(",");
-        cost = cost.max(cost::of_parsing(input.as_bytes())?);
+        cost = cost.max(of(input.as_bytes())?);
         has_images |= images::may_have_images(app, &input);
     }
     app.allowance.parsing.check(cost, "parsing")?;

@@ -4,7 +4,7 @@
 mod sample;
 mod survey;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
@@ -23,6 +23,8 @@ struct Seen {
     prints: BTreeMap<Box<str>, Vec<Print>>,
     /// The files that had those prints, by path.
     files: BTreeMap<String, Stamp>,
+    /// The pieces whose prints were held to their placed copies. Their drive may be absent at another start.
+    placed: BTreeSet<usize>,
 }
 
 impl Record for Seen {

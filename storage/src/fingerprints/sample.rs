@@ -18,6 +18,7 @@ const STRIDE: u64 = 4 << 20;
 const LEAST_SAMPLES: u64 = 4;
 const SAMPLE_BYTES: u64 = 512;
 
+/// The lowest bit of a sound one says whether it has holes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Print(u32);
 
@@ -27,6 +28,11 @@ impl Print {
 
     pub fn is_sound(self) -> bool {
         self.0 > Self::UNUSABLE.0
+    }
+
+    /// Whether over a quarter of it is blank, which is more than a vocabulary's padding.
+    pub fn has_holes(self) -> bool {
+        self == Self::ZEROS || self.is_sound() && self.0 & 1 == 1
     }
 }
 
@@ -56,7 +62,7 @@ pub fn print(catalog: &Catalog, span: Part, copy: Copies, whole: bool) -> Print 
     // Opening a pipe would wait for ever.
     let Some(file) = path.is_file().then(|| File::open(&path).ok()).flatten() else { return Print::UNUSABLE };
     let mut sum = crc32fast::Hasher::new();
-    let mut is_blank = true;
+    let (mut blocks, mut blank) = (0, 0);
     let mut bytes = Vec::new();
     for (at, count) in places {
         bytes.resize(count as usize, 0);
@@ -66,7 +72,9 @@ pub fn print(catalog: &Catalog, span: Part, copy: Copies, whole: bool) -> Print 
             return Print::UNUSABLE;
         }
         sum.update(&bytes);
-        is_blank = is_blank && is_zero(&bytes);
+        blocks += bytes.len().div_ceil(SAMPLE_BYTES as usize);
+        blank += bytes.chunks(SAMPLE_BYTES as usize).filter(|block| is_zero(block)).count();
     }
-    if is_blank { Print::ZEROS } else { Print(sum.finalize().max(Print::UNUSABLE.0 + 1)) }
+    let sum = (sum.finalize() & !1).max(Print::UNUSABLE.0 + 1);
+    if blank == blocks { Print::ZEROS } else { Print(sum | u32::from(4 * blank > blocks)) }
 }

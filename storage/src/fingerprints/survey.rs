@@ -44,6 +44,7 @@ impl Catalog {
         };
         let seen = Seen {
             files: files.iter().filter(agrees).filter_map(|file| Some((file.key.clone(), file.stamp?))).collect(),
+            placed: agreed.keys().copied().filter(|&piece| self.placed_copy(piece).is_some()).collect(),
             prints: agreed.into_iter().map(|(piece, prints)| (self.pieces[piece].name.clone(), prints)).collect(),
         };
         self.fingerprints = Fingerprints {
@@ -59,6 +60,11 @@ impl Catalog {
 
     fn is_ours(&self, copy: Copies) -> bool {
         is_loose(copy) && self.store.drives[drive_of(copy)].is_ours
+    }
+
+    fn placed_copy(&self, piece: usize) -> Option<Copies> {
+        let is_summed = self.pieces[piece].sums.get().is_some();
+        each_copy(self.whole_copies(piece)).find(|&copy| is_summed && self.is_ours(copy))
     }
 
     /// In the order of the drives. Only those that have been touched since they were last seen are read.
@@ -133,11 +139,11 @@ impl Catalog {
             before.prints.get(&about.name).filter(|prints| prints.len() == about.spans.len())
         };
         let as_placed = |&piece: &usize| {
-            let placed = each_copy(self.whole_copies(piece)).find(|&copy| self.is_ours(copy));
+            let unseen = self.placed_copy(piece).filter(|_| !before.placed.contains(&piece));
             let spans = (0..self.pieces[piece].spans.len()).map(|run| Part { piece, run });
-            let sampled =
-                || placed.map(|copy| spans.map(|span| sample::print(self, span, copy, reads_whole)).collect());
-            Ok(recorded(piece).cloned().or_else(sampled).filter(|prints| *prints != agreed[&piece]))
+            let sampled = unseen.map(|copy| spans.map(|span| sample::print(self, span, copy, reads_whole)).collect());
+            let sound = sampled.filter(|prints: &Vec<Print>| prints.iter().all(|print| print.is_sound()));
+            Ok(sound.or_else(|| recorded(piece).cloned()).filter(|prints| *prints != agreed[&piece]))
         };
         let earlier = files::in_parallel(&summed, SAMPLERS, as_placed)?;
         let changed =
@@ -150,7 +156,9 @@ impl Catalog {
         };
         let replaced =
             changed.iter().map(|(piece, _)| *piece).filter(is_replaced).take(CONFIRMATIONS).find_map(confirm);
-        let is_mixed = unsummed.iter().any(|piece| recorded(*piece) != Some(&agreed[piece]));
+        // A start without the drive leaves a record of the new weights, which says nothing of the old.
+        let is_forgotten = changed.iter().any(|(piece, prints)| recorded(*piece).is_some_and(|known| known != prints));
+        let is_mixed = is_forgotten || unsummed.iter().any(|piece| recorded(*piece) != Some(&agreed[piece]));
         let stays = |(piece, _): &(usize, _)| replaced.is_some() || !is_replaced(piece);
         agreed.extend(Vec::from_iter(changed.into_iter().filter(stays)));
 
@@ -168,13 +176,14 @@ impl Catalog {
     }
 
     fn blank_tensors(&self, agreed: &Agreed, never_zero: &[usize]) -> Option<(PathBuf, String)> {
-        let is_blank = |piece: &&usize| agreed.get(piece).is_some_and(|prints| prints == &[Print::ZEROS]);
+        let is_blank = |piece: &&usize| agreed.get(piece).is_some_and(|prints| prints[0].has_holes());
         let blank = Vec::from_iter(never_zero.iter().filter(is_blank).copied());
         let (&piece, others) = blank.split_last()?;
         let path = self.locate(Part { piece, run: 0 }, each_copy(self.whole_copies(piece)).next()?).0;
         let others = if others.is_empty() { String::new() } else { format!(", and so are {} others", others.len()) };
+        let part = if agreed[&piece][0] == Print::ZEROS { "all" } else { "in large part" };
         let problem = format!(
-            "tensor `{}` is all zeros{others}. An unfinished download leaves that, and the text will be nonsense; \
+            "tensor `{}` is {part} zeros{others}. An unfinished download leaves that, and the text will be nonsense; \
              download the file again",
             self.pieces[piece].name
         );

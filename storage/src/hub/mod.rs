@@ -137,6 +137,11 @@ impl Repo {
         })
     }
 
+    /// For one that the model was installed from.
+    pub(crate) fn known(self) -> Self {
+        Self { outage: Mutex::new(Outage::of_a_known_hub(Instant::now())), ..self }
+    }
+
     fn url(&self, file: &str) -> String {
         format!("{}/{}/resolve/{}/{file}", self.endpoint, self.name, self.revision)
     }

@@ -4,6 +4,9 @@ use std::time::{Duration, Instant};
 
 /// For a hub that has never answered, whose address may simply be wrong; and for one that has.
 const PATIENCE: [Duration; 2] = [Duration::from_secs(16), Duration::from_secs(8 * 60)];
+/// For one that answered an earlier process, though the machine may now be offline. The time that this one has run is
+/// added, as it has that much more to lose.
+const KNOWN_PATIENCE: Duration = Duration::from_secs(30);
 /// Longer than any pause and timeout together. After it, nobody was trying, or the process didn't run.
 const LONGEST_GAP: Duration = Duration::from_secs(100);
 const WORTH_A_WORD: Duration = Duration::from_secs(3);
@@ -12,12 +15,17 @@ const WORTH_A_WORD: Duration = Duration::from_secs(3);
 #[derive(Default)]
 pub struct Outage {
     has_answered: bool,
+    known_since: Option<Instant>,
     /// Its first failure and its last.
     failures: Option<(Instant, Instant)>,
     is_reported: bool,
 }
 
 impl Outage {
+    pub fn of_a_known_hub(now: Instant) -> Self {
+        Self { known_since: Some(now), ..Self::default() }
+    }
+
     pub fn end(&mut self) {
         *self = Self { has_answered: true, ..Self::default() };
     }
@@ -26,7 +34,8 @@ impl Outage {
     pub fn bears(&mut self, problem: &str, now: Instant) -> bool {
         let first = self.failures.filter(|&(_, last)| now - last < LONGEST_GAP).map_or(now, |(first, _)| first);
         self.failures = Some((first, now));
-        let patience = PATIENCE[usize::from(self.has_answered)];
+        let known = self.known_since.map(|since| PATIENCE[1].min(KNOWN_PATIENCE + (first - since)));
+        let patience = known.unwrap_or(PATIENCE[usize::from(self.has_answered)]);
         if now - first > WORTH_A_WORD && !std::mem::replace(&mut self.is_reported, true) {
             tracing::warn!("the hub is failing ({problem}); trying for up to {} s", patience.as_secs());
         }
@@ -50,5 +59,7 @@ mod tests {
         assert_eq!(given_up_at(&mut outage, 20), 480);
         assert_eq!(given_up_at(&mut outage, 510), 0, "the next request doesn't wait again");
         assert_eq!(given_up_at(&mut outage, 5000), 480);
+        let known = [0, 100, 9000].map(|from| given_up_at(&mut Outage::of_a_known_hub(start), from));
+        assert_eq!(known, [30, 130, 480]);
     }
 }

@@ -1,5 +1,6 @@
 //! Installing any model from a hub: a survey that writes nothing, then the small files and headers, then the weights.
 
+mod earlier_tower;
 mod shard;
 mod space;
 mod warming;
@@ -17,11 +18,12 @@ use crate::inspect::Summer;
 use crate::records::{self, Install, Published, Record, Remembered};
 use crate::store::{is_mounted, refuse_the_other_kimi};
 use crate::{Catalog, Config, Progress, Repo, Result, StorageError, Store, checksums, files, hub, macos};
+pub use earlier_tower::EarlierTower;
 pub use warming::Warming;
 
 const CONFIG: &str = "config.json";
 /// A model that lacks it is text only.
-const PREPROCESSOR: &str = "preprocessor_config.json";
+pub const PREPROCESSOR: &str = "preprocessor_config.json";
 pub const SMALL_FILES: [&str; 9] = [
     CONFIG,
     PREPROCESSOR,
@@ -47,6 +49,7 @@ pub struct Setup {
     pub is_repair: bool,
     /// Whether such an install lacks only the vision tower, so that nothing else is fetched or read.
     is_top_up: bool,
+    adds_a_drive: bool,
     /// Whether the record of checksums was damaged, so that all that is there must be read again.
     has_lost_sums: bool,
     small: Vec<(String, Published, Option<Vec<u8>>)>,
@@ -56,7 +59,7 @@ pub struct Setup {
 }
 
 /// K3's last two shards hold only such tensors.
-fn is_of_the_tower(tensor: &str) -> bool {
+pub fn is_of_the_tower(tensor: &str) -> bool {
     tensor.starts_with("vision_tower.") || tensor.starts_with("mm_projector.")
 }
 
@@ -120,6 +123,7 @@ impl Setup {
 
         let remembered = Remembered::load(folder)?.unwrap_or_default().drives;
         let (remembered, absent): (Vec<_>, Vec<_>) = remembered.into_iter().partition(|drive| is_mounted(drive));
+        let known_folders = 1 + remembered.len();
         let mut folders = vec![folder.to_owned()];
         for drive in remembered.into_iter().chain(drives.to_vec()) {
             let resolve = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
@@ -139,6 +143,7 @@ impl Setup {
         let mut setup = Self {
             repo,
             config,
+            adds_a_drive: folders.len() > known_folders,
             folders,
             install,
             is_repair: is_again && !is_top_up,
@@ -198,6 +203,10 @@ impl Setup {
         let (home, repo) = (&self.folders[0], &self.repo);
         macos::leave_unindexed(home, true);
         self._lock = Some(records::lock(home)?);
+        if Install::load(home)?.is_none() && !checksums::path(home).exists() {
+            let names = self.small.iter().map(|(name, ..)| name).chain(self.shards.iter().map(|(name, ..)| name));
+            self.install.found.extend(names.filter(|name| home.join(name).exists()).cloned());
+        }
         // An install that works goes on working while it is mended or filled.
         if !Install::load(home)?.is_some_and(|before| before.complete) {
             self.install.save(home)?;
@@ -275,6 +284,13 @@ impl Setup {
 
         // What a streaming install had fetched is in the shards now.
         let was_streaming = is_in_use && !self.is_repair && !self.is_top_up && !self.install.streams;
+        if was_streaming && self.adds_a_drive && records::is_being_read(home) {
+            tracing::warn!(
+                "a running deltafin doesn't know the new drive, so what was streamed is kept beside the shards; \
+                 restart it to use that drive"
+            );
+            return Ok(());
+        }
         for piece in (0..catalog.pieces.len()).filter(|_| was_streaming) {
             std::fs::remove_file(catalog.loose_path(piece, 0)).ok();
         }

@@ -118,6 +118,9 @@ fn response_format(chat: &mut Chat, field: &Field) -> Result<(), ChatError> {
     }
     let kind = field.member("type")?;
     chat.response_format = match kind.text()? {
+        "text" | "json_object" if field.has("json_schema") => {
+            return Err(kind.refuse("must be json_schema beside a `json_schema`"));
+        }
         "text" if field.has("schema") => return Err(kind.refuse("must be json_object beside a `schema`")),
         "text" => ResponseFormat::Text,
         // llama.cpp's spelling.

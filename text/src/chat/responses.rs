@@ -74,7 +74,11 @@ fn message(body: &Body, item: &Field) -> Result<Message, ChatError> {
             let call = content::call(&item.member("call_id")?, &item.member("name")?, &item.member("arguments")?)?;
             (assistant(String::new(), vec![PastCall { name: full_name(item)?, ..call }]), Parts::default())
         }
-        Some("function_call_output") => (Role::result(Some(item.member("call_id")?.text()?)), parts("output")?),
+        Some("function_call_output") => {
+            let call_id = Some(item.member("call_id")?.text()?.into());
+            let tool = item.member("name")?.non_empty_text()?.map(|_| full_name(item)).transpose()?;
+            (Role::Tool { call_id, tool, fallback_name: None }, parts("output")?)
+        }
         Some(_) => return Err(kind.refuse("must be message, reasoning, function_call or function_call_output")),
     };
     Message::of_parts(role, parts, &item.path)

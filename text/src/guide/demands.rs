@@ -34,7 +34,7 @@ fn value(json: &Json) -> Value {
 }
 
 impl Demands {
-    pub fn of(chat: &Chat, thinks: bool) -> Result<Self, ChatError> {
+    pub fn of(chat: &Chat, thinks: bool, opens_reasoning: bool) -> Result<Self, ChatError> {
         let named = |tool| Some((Json::get(tool, "function").get("name").as_str()?, tool.get("function")));
         let mut names = HashSet::new();
         let declared = Vec::from_iter(chat.declared_tools().filter_map(named).filter(|&(name, _)| names.insert(name)));
@@ -72,7 +72,11 @@ impl Demands {
             bars_functions: functions.len() < declared.len(),
             functions,
             call_required,
-            reasoning_budget: chat.reasoning_budget.filter(|_| thinks && chat.effort() != Effort::None),
+            reasoning_budget: match chat.effort() {
+                // Some templates can't be told not to.
+                Effort::None => opens_reasoning.then_some(0),
+                _ => chat.reasoning_budget.filter(|_| thinks),
+            },
         })
     }
 

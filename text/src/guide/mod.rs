@@ -3,6 +3,7 @@
 //! A reply goes through [`Stage`]s, which its chat format's [`Layout`] makes from the chat's [`Demands`].
 
 mod demands;
+mod expansion;
 mod json;
 pub(crate) mod schema;
 mod schemas;
@@ -86,7 +87,8 @@ impl Guide {
     /// `None` for a chat that asks for nothing to be enforced.
     pub(crate) fn new(codec: &Codec, chat: &Chat) -> Result<Option<Self>, ChatError> {
         let format = codec.format(chat)?;
-        let demands = Demands::of(chat, format.thinks())?;
+        let opens_reasoning = format.opening(chat) == Grammar::K3Think;
+        let demands = Demands::of(chat, format.thinks(), opens_reasoning)?;
         let needs_functions = format.reads_by_functions() && chat.declares_tools();
         if demands.only_limit_reasoning() && demands.reasoning_budget.is_none() && !needs_functions {
             return Ok(None);
@@ -115,7 +117,7 @@ impl Guide {
             progress: Progress { has_reasoned: begun.is_some(), ..Progress::default() },
             is_over: false,
         };
-        guide.enter(if format.opening(chat) == Grammar::K3Think { Place::Reasoning } else { Place::Answer })?;
+        guide.enter(if opens_reasoning { Place::Reasoning } else { Place::Answer })?;
         if let Some(begun) = begun.filter(|_| matches!(guide.stage.text, Text::Json(_))) {
             guide.take_up(&begun.content.concat(), chat)?;
         }

@@ -47,6 +47,9 @@ const UNSUPPORTED: [&str; 16] = [
 ];
 /// The grammar has these only in simple cases.
 const FRAGILE: [&str; 4] = ["maxProperties", "minProperties", "multipleOf", "patternProperties"];
+const OF_CONTAINERS: [&str; 7] =
+    ["additionalProperties", "items", "maxItems", "minItems", "properties", "required", "type"];
+const TYPES: [&str; 7] = ["array", "boolean", "integer", "null", "number", "object", "string"];
 const FORMATS: [&str; 10] =
     ["date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid"];
 const BOUNDS: [&str; 4] = ["exclusiveMaximum", "exclusiveMinimum", "maximum", "minimum"];
@@ -152,6 +155,7 @@ pub struct Losses {
 
 pub struct Simplifier<'a> {
     root: &'a Value,
+    is_root: bool,
     concession: Concession,
     can_match: &'a mut dyn FnMut(&str) -> bool,
     losses: Losses,
@@ -159,7 +163,7 @@ pub struct Simplifier<'a> {
 
 impl<'a> Simplifier<'a> {
     pub fn run(root: &'a Value, concession: Concession, can_match: &'a mut dyn FnMut(&str) -> bool) -> (Value, Losses) {
-        let mut simplifier = Self { root, concession, can_match, losses: Losses::default() };
+        let mut simplifier = Self { root, is_root: true, concession, can_match, losses: Losses::default() };
         let mut simple = root.clone();
         walk(&mut simple, &mut |schema| simplifier.simplify(schema));
         (simple, simplifier.losses)
@@ -170,7 +174,13 @@ impl<'a> Simplifier<'a> {
             *schema = Value::Bool(false);
         }
         // OpenAPI's way to allow null.
-        if schema.as_object_mut().and_then(|members| members.shift_remove("nullable")) == Some(Value::Bool(true)) {
+        let is_nullable =
+            schema.as_object_mut().and_then(|members| members.shift_remove("nullable")) == Some(true.into());
+        let is_container = schema["type"] == "object" || schema["type"] == "array";
+        if is_nullable && is_container && asks_only(schema, &OF_CONTAINERS) {
+            // In place, so that references into it hold.
+            schema["type"] = json!([schema["type"], "null"]);
+        } else if is_nullable {
             let definitions = schema.as_object_mut().and_then(|members| members.shift_remove_entry("$defs"));
             *schema =
                 [("anyOf".into(), json!([schema.take(), {"type": "null"}]))].into_iter().chain(definitions).collect();
@@ -187,6 +197,7 @@ impl<'a> Simplifier<'a> {
         self.simplify_pattern(members);
         self.simplify_one_of(members);
         BOUNDS.into_iter().for_each(|keyword| self.simplify_bound(members, keyword));
+        keep_whole_bounds_out(members);
         if members.get("format").and_then(Value::as_str).is_some_and(|format| !FORMATS.contains(&format)) {
             self.tolerate(members, "format");
         }
@@ -197,6 +208,11 @@ impl<'a> Simplifier<'a> {
             }
             FRAGILE.into_iter().chain(BOUNDS).for_each(|keyword| self.remove(members, keyword));
         }
+        // Such as `any`, which some tools have.
+        if members.get("type").and_then(Value::as_str).is_some_and(|kind| !TYPES.contains(&kind)) && !self.is_root {
+            self.remove(members, "type");
+        }
+        self.is_root = false;
         UNSUPPORTED.into_iter().for_each(|keyword| self.remove(members, keyword));
     }
 
@@ -208,7 +224,13 @@ impl<'a> Simplifier<'a> {
     }
 
     fn tolerate(&mut self, members: &mut Map<String, Value>, keyword: &'static str) {
-        if members.shift_remove(keyword).is_some() && !self.losses.keywords.contains(&keyword) {
+        if members.shift_remove(keyword).is_some() {
+            self.name(keyword);
+        }
+    }
+
+    fn name(&mut self, keyword: &'static str) {
+        if !self.losses.keywords.contains(&keyword) {
             self.losses.keywords.push(keyword);
         }
     }
@@ -217,6 +239,11 @@ impl<'a> Simplifier<'a> {
         let Some(bound) = members.get(keyword).and_then(Value::as_f64) else { return };
         let is_integer = members.get("type").is_some_and(|kind| kind == "integer");
         if is_integer && (i64::MIN as f64..=u64::MAX as f64).contains(&bound) {
+            let exact = members[keyword].as_number().and_then(|number| number.as_i128());
+            let is_rounded = |exact| exact != i128::from(bound as i64) && exact != i128::from(u64::MAX);
+            if exact.is_some_and(is_rounded) {
+                self.name(keyword);
+            }
             members[keyword] = bound.max(LEAST_INTEGER).into();
         } else if bound.abs() == f64::MAX {
             members.shift_remove(keyword);
@@ -301,6 +328,20 @@ impl<'a> Simplifier<'a> {
         };
         let required = options.first().and_then(|first| first["required"].as_array());
         required.into_iter().flatten().take(MOST_TAGS_TRIED).any(is_tag)
+    }
+}
+
+/// The grammar lets a whole number pass its own exclusive bound if the other bound is less than 1 away.
+fn keep_whole_bounds_out(members: &mut Map<String, Value>) {
+    const NUDGE: f64 = 1e-9;
+    let bounds = Vec::from_iter(BOUNDS.iter().filter_map(|&keyword| members.get(keyword)?.as_f64()));
+    for (keyword, inwards) in [("exclusiveMinimum", 1.0), ("exclusiveMaximum", -1.0)] {
+        let is_narrow = |own: &f64| bounds.iter().any(|other| (2.0 * NUDGE..1.0).contains(&((other - own) * inwards)));
+        if let Some(own) =
+            members.get(keyword).and_then(Value::as_f64).filter(|own| own.fract() == 0.0).filter(is_narrow)
+        {
+            members[keyword] = (own + inwards * NUDGE).into();
+        }
     }
 }
 

@@ -66,7 +66,8 @@ impl Stage {
             otherwise: None,
             exits: Vec::new(),
             taken: 0,
-            tail: Vec::new(),
+            // A stage starts a line.
+            tail: vec![b'\n'],
             is_empty: true,
         }
     }

@@ -34,11 +34,15 @@ impl Parameters {
         let is_plain = schema::asks_only(object, &["type", "properties", "required", "additionalProperties"]);
         let is_empty = |keyword| object[keyword].as_object().is_none_or(|members| members.is_empty());
         let lists_nothing = is_empty("properties") && object["required"].as_array().is_none_or(Vec::is_empty);
-        let is_map = lists_nothing && !is_empty("additionalProperties");
+        let is_map = !is_empty("additionalProperties");
         if is_plain && lists_nothing && !is_map && object["additionalProperties"] != false {
             return Self::Loose;
         }
         let listed = (is_plain && !is_map).then(|| Self::listed(root, object, schemas)).flatten();
+        // A list holds only the declared ones.
+        if listed.is_some() && object.get("additionalProperties").is_some_and(|further| *further != false) {
+            schemas.give_up("additionalProperties");
+        }
         let whole = || {
             let mut schema = root.clone();
             schema.as_object_mut()?.entry("type").or_insert("object".into());

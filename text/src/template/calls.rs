@@ -35,6 +35,11 @@ impl Family {
     pub fn openings(self) -> &'static [&'static str] {
         if self == Self::Granite { &[OPEN_CALL, GRANITE_CALL] } else { &[OPEN_CALL] }
     }
+
+    /// In reasoning only these are sure to begin a call. Within a line, the model may be speaking of the tag.
+    pub fn openings_of_lines(self) -> &'static [&'static str] {
+        if self == Self::Granite { &["\n<tool_call>", "\n<|tool_call|>"] } else { &["\n<tool_call>"] }
+    }
 }
 
 /// A past call's arguments: an object if they are one, and else their text.

@@ -57,11 +57,11 @@ impl MarkupLayout {
     }
 
     /// Plain text, in which the model may spell a call's opening.
-    fn free_text(&self, codec: &Codec) -> Stage {
+    fn free_text(&self, openings: &[&'static str], codec: &Codec) -> Stage {
         let mut stage = Stage::new(Text::Plain);
         let to = (!self.demands.functions.is_empty()).then_some(Place::Calls);
         if self.demands.holds_calls() {
-            stage.watched.extend(self.openings().iter().map(|&opening| (opening, to)));
+            stage.watched.extend(openings.iter().map(|&opening| (opening, to)));
         } else if self.demands.only_limit_reasoning() {
             stage.otherwise = Some(Box::new(Stage::new(Text::Anything)));
         }
@@ -79,7 +79,7 @@ impl Layout for MarkupLayout {
         let mut stage = Stage::new(Text::Nothing);
         match place {
             Place::Reasoning => {
-                stage = self.free_text(codec);
+                stage = self.free_text(self.family.map_or(&[], Family::openings_of_lines), codec);
                 stage.budget = self.demands.reasoning_budget;
                 stage.watched.push((CLOSE_THINK, Some(Place::AfterReasoning)));
             }
@@ -89,7 +89,7 @@ impl Layout for MarkupLayout {
                 stage.otherwise = Some(Box::new(self.stage(Place::Answer, progress, codec)?));
             }
             Place::AfterReasoning | Place::Answer if self.is_answer_free() => {
-                stage = self.free_text(codec);
+                stage = self.free_text(self.openings(), codec);
                 stage.watched.extend(may_think.then_some((OPEN_THINK, Some(Place::Reasoning))));
             }
             Place::Answer => {

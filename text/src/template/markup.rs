@@ -7,6 +7,9 @@ use super::{CLOSE_THINK, OPEN_THINK};
 use crate::json::Json;
 use crate::{Delta, Ending};
 
+/// How calls begin after their opening.
+const CALL_STARTS: [&str; 4] = ["\n{", "{\"", "[{", "\n<function="];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Part {
     /// Before any text, where reasoning may open.
@@ -125,7 +128,16 @@ impl Markup {
     /// Sends the text before the first of the markers, and takes that. Without one, sends what can't lead into one.
     fn send_up_to(&mut self, markers: &[&'static str], out: &mut Vec<Delta>) -> Option<&'static str> {
         let held = std::mem::take(&mut self.held);
-        let found = markers.iter().filter_map(|&marker| Some((held.find(marker)?, marker))).min();
+        // Reasoning may speak of a call's tag. There one counts only if it starts a line, or a call follows.
+        let in_doubt = |start: usize, marker: &str| {
+            let starts_line = held[..start].ends_with('\n') || start == 0 && self.reasoning.is_empty();
+            (self.in_reasoning() && marker != CLOSE_THINK && !starts_line).then(|| &held[start + marker.len()..])
+        };
+        let counts = |&(start, marker): &(usize, &str)| {
+            in_doubt(start, marker).is_none_or(|rest| CALL_STARTS.iter().any(|call| rest.starts_with(call)))
+        };
+        let first = |&marker: &&'static str| held.match_indices(marker).map(|(start, _)| (start, marker)).find(counts);
+        let found = markers.iter().filter_map(first).min();
         if let Some((start, marker)) = found {
             self.send(held[..start].trim_end_matches('\n'), out);
             self.held = held[start + marker.len()..].into();
@@ -133,7 +145,12 @@ impl Markup {
             return Some(marker);
         }
         let may_begin = |&start: &usize| markers.iter().any(|marker| marker.starts_with(&held[start..]));
-        let safe = &held[..held.rfind('<').filter(may_begin).unwrap_or(held.len())];
+        let undecided = |&marker: &&str| {
+            let may_follow = |rest: &str| CALL_STARTS.iter().any(|call| call.starts_with(rest));
+            held.rfind(marker).filter(|&start| in_doubt(start, marker).is_some_and(may_follow))
+        };
+        let unsafe_from = markers.iter().filter_map(undecided).chain(held.rfind('<').filter(may_begin)).min();
+        let safe = &held[..unsafe_from.unwrap_or(held.len())];
         let safe = if markers.is_empty() { safe } else { safe.trim_end_matches('\n') };
         self.send(safe, out);
         self.held = held[safe.len()..].into();

@@ -48,6 +48,8 @@ impl Variables {
             tools => self.tools.clone(),
             documents => (),
             enable_thinking => self.enable_thinking.clone(),
+            // DeepSeek's and Granite's name for it.
+            thinking => self.enable_thinking.clone(),
         }
     }
 }

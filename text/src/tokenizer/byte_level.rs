@@ -57,6 +57,7 @@ fn piece_len(bpe: &tokenizers::Tokenizer, text: &str) -> usize {
         !before.is_whitespace() && next.is_whitespace() && !matches!(next, '\r' | '\n')
             || before == '\n' && !next.is_whitespace()
             || before.is_alphanumeric() && is_a_mark
+            || before.is_alphabetic() && next.is_ascii_digit()
     };
     let pairs = rest.chars().zip(rest.char_indices().skip(1));
     let mut cuts = pairs

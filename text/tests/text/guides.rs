@@ -165,6 +165,8 @@ fn what_is_beyond_the_grammar_is_named_and_only_a_strict_format_is_refused_for_i
             r#""6""#,
         ),
         (json!({"type": "string", "format": "email", "pattern": "^(?!x)[a-z@.]+$"}), "pattern", r#""a@b.c""#, r#""a""#),
+        (json!({"type": "any", "maxLength": 1}), "type", "7", r#""ab""#),
+        (json!({"type": "integer", "maximum": 9_007_199_254_740_993u64}), "maximum", "1", "9107199254740993"),
         (json!({"type": "number", "minimum": 0, "maximum": 1e30}), "maximum", "602000000000000000000000", "-1"),
     ] {
         let schema = holding(&own);
@@ -177,6 +179,47 @@ fn what_is_beyond_the_grammar_is_named_and_only_a_strict_format_is_refused_for_i
             refusal.map_or(own["format"].is_string() || keyword == "maximum", |error| error.message.contains(keyword)),
             "{own}"
         );
+    }
+}
+
+#[test]
+fn a_whole_number_never_passes_its_exclusive_bound() {
+    for (own, allowed, barred) in [
+        (json!({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}), "0.001", "0"),
+        (json!({"type": "number", "exclusiveMinimum": 1, "exclusiveMaximum": 1.5}), "1.2", "1"),
+        (json!({"type": "number", "minimum": -1.5, "exclusiveMaximum": -1}), "-1.1", "-1"),
+    ] {
+        let guide = guide(&TINY, &formatted(&holding(&own), true)).unwrap();
+        let takes = |value| takes(guide.clone(), &spelled(&TINY, &format!(r#"{{"value":{value}}}<|close|>"#)));
+        assert!(takes(allowed) && !takes(barred), "{own}");
+    }
+}
+
+#[test]
+fn a_reference_may_lead_into_a_nullable_object_and_a_call_may_have_further_arguments() {
+    let inner = json!({"type": "object", "nullable": true, "properties": {"a": {"const": 1}}});
+    let schema = json!({"type": "object", "properties": {"v": inner, "w": {"$ref": "#/properties/v/properties/a"}}});
+    assert!(takes(guide(&TINY, &formatted(&schema, true)).unwrap(), &spelled(&TINY, r#"{"v":null,"w":1}<|close|>"#)));
+
+    let open = |further| json!({"type": "object", "properties": {"a": {"const": 1}}, "additionalProperties": further});
+    let call = r#"<|open|>tools<|sep|><|open|>call tool="f" index="1"<|sep|><|open|>json type="object"<|sep|>{"a":1,"b":"c"}<|close|>json<|sep|><|close|>call<|sep|><|close|>"#;
+    assert!(takes(guide(&TINY, &calling(&open(json!({"type": "string"})), "auto")).unwrap(), &spelled(&TINY, call)));
+    assert_eq!(guide(&TINY, &calling(&open(json!(true)), "auto")).unwrap().unenforced(), ["additionalProperties"]);
+}
+
+#[test]
+fn a_small_schema_that_would_take_gigabytes_or_minutes_is_refused_at_a_limit() {
+    let either = |at| json!({"anyOf": [{"required": [format!("a{at}")]}, {"required": [format!("b{at}")]}]});
+    let large = json!({"type": "object", "properties": {"z": {"enum": Vec::from_iter(0..2000)}}});
+    let multiplied = |first: Value, count| json!({"allOf": Vec::from_iter([first].into_iter().chain((0..count).map(either))), "$defs": {"large": large}});
+    guide(&TINY, &formatted(&multiplied(large.clone(), 1), true)).unwrap();
+    for (schema, limit) in [
+        (multiplied(large.clone(), 10), "multiply out"),
+        (multiplied(json!({"$ref": "#/$defs/large"}), 200), "multiply out"),
+        (json!({"type": "string", "pattern": r"\w{1,50}\p{L}".repeat(1000)}), "patterns"),
+        (json!({"properties": Value::from_iter((0..25_000).map(|at| (at.to_string(), true)))}), "6000 properties"),
+    ] {
+        assert!(guide(&TINY, &formatted(&schema, false)).unwrap_err().message.contains(limit), "{limit}");
     }
 }
 

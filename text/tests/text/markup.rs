@@ -54,6 +54,11 @@ fn each_family_is_read() {
             format!("<think>a{}", qwen(r#"{"a": "</tool_call>"}"#)),
             json!(["a", "", [r#"f{"a": "</tool_call>"}"#]]),
         ),
+        (
+            QWEN,
+            format!("<think>Use <tool_call> or <tool_call>\n</think>\n\n{}", qwen("{}")),
+            json!(["Use <tool_call> or <tool_call>", "", ["f{}"]]),
+        ),
         (QWEN, "<tool_call>no</tool_call>!".into(), json!(["", "<tool_call>no</tool_call>!", []])),
         (
             GRANITE,

@@ -201,9 +201,9 @@ impl Encoder for ResponseEncoder {
         self.send_response(if self.members["status"] == "completed" { "completed" } else { "incomplete" }, events);
     }
 
-    /// Codex counts parsed events, and not bytes.
+    /// Codex counts parsed events, and not bytes. The Node SDK takes this one's output in place of what it has gathered.
     fn keep_alive(&mut self, events: &mut Events) {
-        self.send("in_progress", events, |this, head| json!({"response": this.response(head, &[])}));
+        self.send_response("in_progress", events);
     }
 
     fn fail(&mut self, error: &ApiError, events: &mut Events) {
