@@ -1,6 +1,7 @@
-//! Machines whose GPU is missing. `scripts/gpu_check.py` tests those that have one.
+//! CUDA, and machines that lack it. `scripts/gpu_check.py` tests a real card in full.
 
-use crate::support::Deltafin;
+use crate::support::chats::source_file;
+use crate::support::{Deltafin, repo};
 
 /// Hides any GPU that there is.
 fn without_gpu(args: &[&str]) -> Deltafin {
@@ -34,4 +35,22 @@ fn plan_predicts_a_gpu_that_is_not_there() {
     let forecast = |name: &str| plans.each_ref().map(|plan| plan["forecast"][name].as_f64().unwrap());
     assert!(forecast("tokens_per_second").is_sorted_by(|a, b| a < b), "{:?}", forecast("tokens_per_second"));
     assert!(forecast("seconds_to_first_token")[1] < forecast("seconds_to_first_token")[0]);
+}
+
+#[test]
+#[ignore = "needs a CUDA card, or an imitation"]
+fn on_cuda_sparse_attention_and_images_give_the_processors_digest_with_any_budget() {
+    let image = format!("--image={}", repo("fixtures/vision-images/plain.png").display());
+    for (model, more) in [("k31-tiny", "--chat"), ("vision-tiny", &image)] {
+        let model = format!("--model={}", repo("fixtures").join(model).display());
+        let plan = ["plan", "--json", &model, "--device=cuda", "--drive-speed=1", "--memory-speed=1", "--gflops=1"];
+        let least = format!("--gpu-memory={}", Deltafin::new(&plan).json()["gpu_memory"]["floor"]);
+        let digest = |flags: &[&str]| {
+            let common =
+                ["--json", &model, "--prompt", &source_file(1), more, "--reasoning-effort=none", "--max-new=6"];
+            Deltafin::run(&[&common[..], flags].concat()).json()["logits_digest"].take()
+        };
+        let expected = digest(&["--device=cpu"]);
+        assert_eq!([digest(&["--device=cuda"]), digest(&["--device=cuda", &least])], [expected.clone(), expected]);
+    }
 }
