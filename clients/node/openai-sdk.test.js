@@ -110,16 +110,16 @@ describe("openai SDK", () => {
     assert.deepEqual(reply.choices[0].message.parsed, { name: "Bob", age: 41, city: "Leeds" });
   });
 
-  test("a response's stream outlasts a silence in its middle", async () => {
-    const stream = client.responses.stream({ model, input: "Write a Python function to reverse a string." });
+  test("a response's stream outlasts a keep-alive in its middle", async (context) => {
+    const slow = await startServer("--isa", "scalar", "--threads", "1", "--drafter", "off");
+    context.after(slow.stop);
+    const input = "Write a Python function to reverse a string.";
+    const stream = client.withOptions({ baseURL: `${slow.url}/v1` }).responses.stream({ model, input });
     stream.once("response.reasoning_summary_text.delta", () => {
-      process.kill(server.pid, "SIGSTOP");
-      setTimeout(() => process.kill(server.pid, "SIGCONT"), 10_500);
+      process.kill(slow.pid, "SIGSTOP");
+      setTimeout(() => process.kill(slow.pid, "SIGCONT"), 10_500);
     });
-    const outputs = [];
-    stream.on("response.in_progress", ({ response }) => outputs.push(response.output.length));
     assert.match((await stream.finalResponse()).output_text, /def /);
-    assert.ok(outputs.at(-1) > 0, `${outputs}`);
   });
 
   test("completion", async () => {

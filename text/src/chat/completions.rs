@@ -117,10 +117,10 @@ fn response_format(chat: &mut Chat, field: &Field) -> Result<(), ChatError> {
         return Ok(());
     }
     let kind = field.member("type")?;
+    if kind.text()? != "json_schema" && field.has("json_schema") {
+        chat.dropped.push("response_format.json_schema".into());
+    }
     chat.response_format = match kind.text()? {
-        "text" | "json_object" if field.has("json_schema") => {
-            return Err(kind.refuse("must be json_schema beside a `json_schema`"));
-        }
         "text" if field.has("schema") => return Err(kind.refuse("must be json_object beside a `schema`")),
         "text" => ResponseFormat::Text,
         // llama.cpp's spelling.

@@ -183,6 +183,12 @@ fn what_is_beyond_the_grammar_is_named_and_only_a_strict_format_is_refused_for_i
 }
 
 #[test]
+fn a_schema_under_another_type_of_format_is_named() {
+    let chat = chat(json!({"response_format": {"type": "json_object", "json_schema": {"schema": {"type": "array"}}}}));
+    assert_eq!(TINY.without_effect(&chat), ["response_format.json_schema"]);
+}
+
+#[test]
 fn a_whole_number_never_passes_its_exclusive_bound() {
     for (own, allowed, barred) in [
         (json!({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}), "0.001", "0"),
