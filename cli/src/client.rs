@@ -9,6 +9,7 @@ use ureq::http::Response;
 use ureq::{Agent, Body};
 
 use crate::Result;
+use crate::serve::{DEFAULT_HOST, DEFAULT_PORT};
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
 /// A server that is up answers these at once, and is never silent for long in a stream.
@@ -19,10 +20,10 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(120);
 #[command(next_help_heading = "Server")]
 pub struct ServerArgs {
     /// The server's address
-    #[arg(long, default_value = "127.0.0.1")]
+    #[arg(long, default_value = DEFAULT_HOST)]
     host: String,
     /// The server's port
-    #[arg(long, default_value_t = 8000)]
+    #[arg(long, default_value_t = DEFAULT_PORT)]
     port: u16,
     /// The server's key. Other users can see a flag, so prefer the variable
     #[arg(long, value_name = "KEY", env = "DELTAFIN_API_KEY", hide_env_values = true)]

@@ -27,11 +27,12 @@ pub struct Args {
 }
 
 pub fn remove(args: &Args) -> Result<()> {
-    let Known { name, folder, .. } = find(args)?;
+    let known = known_models(&args.root.options());
+    let Known { name, folder, .. } = find(&known, args)?;
     let not_ours =
         || format!("{name} in {} was not installed by `deltafin setup`, so it is left alone", folder.display());
-    let mut installed = Installed::open(&folder)?.ok_or_else(not_ours)?;
-    let others = known_models(&args.root.options()).into_iter().filter(|other| other.folder != folder);
+    let mut installed = Installed::open(folder)?.ok_or_else(not_ours)?;
+    let others = known.iter().filter(|other| other.folder != *folder);
     others
         .filter_map(|other| Installed::open(&other.folder).ok()?)
         .for_each(|other| installed.share_drives_with(&other));
@@ -63,8 +64,8 @@ pub fn remove(args: &Args) -> Result<()> {
     Ok(())
 }
 
-fn find(args: &Args) -> Result<Known> {
-    let (known, asked) = (known_models(&args.root.options()), &args.name);
+fn find<'a>(known: &'a [Known], args: &Args) -> Result<&'a Known> {
+    let asked = &args.name;
     let names = |is_installed| known.iter().filter(move |one| one.is_installed == is_installed).map(|one| &*one.name);
     let name = match (&matching(asked, names(true))[..], &matching(asked, names(false))[..]) {
         ([name], _) if args.yes && name != asked => return Err(format!("--yes takes the whole hub id: {name}").into()),
@@ -79,7 +80,7 @@ fn find(args: &Args) -> Result<Known> {
         }
         (several, _) => return Err(format!("{asked:?} could be {}; name one", several.join(" or ")).into()),
     };
-    Ok(known.iter().find(|one| one.name == name).expect("a name from the list").clone())
+    Ok(known.iter().find(|one| one.name == name).expect("a name from the list"))
 }
 
 fn is_confirmed() -> Result<bool> {

@@ -9,16 +9,18 @@ use crate::model::ModelArgs;
 use crate::requests::RequestArgs;
 use crate::{Result, console, signals, size};
 
+pub const DEFAULT_HOST: &str = "127.0.0.1";
+pub const DEFAULT_PORT: u16 = 8000;
 const MAX_QUEUE: u64 = 4096;
 const SPARE_CONNECTIONS: usize = 240;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The address to listen on. Without --api-key, anyone who can reach it can use the model
-    #[arg(long, default_value = "127.0.0.1")]
+    #[arg(long, default_value = DEFAULT_HOST)]
     host: String,
     /// The port; 0 picks a free one
-    #[arg(long, default_value_t = 8000)]
+    #[arg(long, default_value_t = DEFAULT_PORT)]
     port: u16,
     /// Clients must send this as `Authorization: Bearer KEY` or `x-api-key`. Other users can see a flag, so prefer the variable
     #[arg(long, value_name = "KEY", env = "DELTAFIN_API_KEY", hide_env_values = true)]

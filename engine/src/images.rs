@@ -17,7 +17,10 @@ pub const FIRST_IMAGE_ID: u32 = 1 << 31;
 impl Survey {
     pub fn codec(&self) -> Result<Codec> {
         let codec = Codec::open(self.source.meta())?;
-        Ok(self.store.preprocessor_folder().into_iter().fold(codec, Codec::with_preprocessor_in))
+        Ok(match self.store.preprocessor_folder() {
+            Some(folder) if folder != self.store.meta => codec.with_preprocessor_in(folder),
+            _ => codec,
+        })
     }
 
     /// Why the model can't take images, if it can't, and the remedy.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use crate::records::{self, Install, Record, Remembered};
 use crate::setup::SMALL_FILES;
-use crate::store::is_mounted;
+use crate::store::{is_expert, is_mounted};
 use crate::{Result, StorageError, checksums, files, hub, macos};
 
 pub struct Installed {
@@ -31,10 +31,6 @@ pub struct Holding {
     pub folder: PathBuf,
     pub files: Vec<PathBuf>,
     pub bytes: u64,
-}
-
-fn is_expert(name: &str) -> bool {
-    name.starts_with('L') && name.ends_with(".bin")
 }
 
 impl Installed {

@@ -58,8 +58,13 @@ pub fn refuse_the_other_kimi(drive: &Path, config: &Config) -> Result<()> {
     }
 }
 
+/// Goes by a file's name.
+pub fn is_expert(name: &str) -> bool {
+    name.starts_with('L') && name.ends_with(".bin")
+}
+
 pub fn has_experts(folder: &Path) -> bool {
-    files::names(folder).any(|name| name.starts_with('L') && name.ends_with(".bin"))
+    files::names(folder).any(|name| is_expert(&name))
 }
 
 #[derive(Clone)]

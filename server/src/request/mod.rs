@@ -26,18 +26,19 @@ pub struct ValidatedRequest {
 
 /// The memory that [`prepare`] may take for a body, if the server has that much.
 pub fn parsing_cost(app: &App, bytes: &[u8]) -> Result<usize, ApiError> {
-    let of = |json: &[u8]| -> Result<usize, ApiError> {
-        let with_images = str::from_utf8(json).ok().filter(|text| images::may_have_images(app, text));
-        Ok(cost::of_parsing(json)? - with_images.map_or(0, cost::saved_by_images))
+    let measure = |json: &[u8], text: &str| -> Result<(usize, bool), ApiError> {
+        let has_images = images::may_have_images(app, text);
+        let saved = if has_images { cost::saved_by_images(text) } else { 0 };
+        Ok((cost::of_parsing(json)? - saved, has_images))
     };
-    let mut cost = of(bytes)?;
     let text = str::from_utf8(bytes).unwrap_or_default();
-    let mut has_images = images::may_have_images(app, text);
+    let (mut cost, mut has_images) = measure(bytes, text)?;
     if text.contains("\"previous_response_id\"") || text.contains("\"item_reference\"") {
         app.allowance.parsing.check(cost, "parsing")?;
         let input = app.responses.input_of(text).unwrap_or_default().join(",");
-        cost = cost.max(of(input.as_bytes())?);
-        has_images |= images::may_have_images(app, &input);
+        let (input_cost, input_has_images) = measure(input.as_bytes(), &input)?;
+        cost = cost.max(input_cost);
+        has_images |= input_has_images;
     }
     app.allowance.parsing.check(cost, "parsing")?;
     Ok(if has_images { app.allowance.parsing.bytes } else { cost })

@@ -23,6 +23,25 @@ pub fn token_groups(tokens: usize) -> impl ExactSizeIterator<Item = Range<usize>
     even_runs(tokens, TILE_TOKENS)
 }
 
+/// Runs `$tile`, compiled for the instruction set, with the number of tokens as the constant `$T`.
+macro_rules! with_tile_tokens {
+    ($simd:ident, $tokens:expr, $T:ident => $tile:expr) => {
+        with_tile_tokens!($simd, $tokens, $T => $tile, 1 2 3 4 5 6)
+    };
+    ($simd:ident, $tokens:expr, $T:ident => $tile:expr, $($count:literal)*) => {
+        match $tokens {
+            $($count => {
+                const $T: usize = $count;
+                $simd.enter(
+                    #[inline(always)]
+                    || $tile,
+                )
+            })*
+            _ => unreachable!("too many tokens for a tile"),
+        }
+    };
+}
+
 /// For each token, of at most [`TILE_TOKENS`]: `sums[token] += Σ factors[token][step] · strip[step]`, in rising step.
 /// Unless `resume`, the sums start from zero.
 #[inline(always)]
@@ -33,18 +52,7 @@ pub fn chain<S: Simd, const V: usize>(
     sums: &mut [[Line; V]],
     resume: bool,
 ) {
-    macro_rules! tiles {
-        ($($tokens:literal)*) => {
-            match sums.len() {
-                $($tokens => simd.enter(
-                    #[inline(always)]
-                    || tile::<S, V, $tokens>(simd, strip, factors, sums, resume),
-                ),)*
-                _ => unreachable!("too many tokens for a tile"),
-            }
-        };
-    }
-    tiles!(1 2 3 4 5 6)
+    with_tile_tokens!(simd, sums.len(), T => tile::<S, V, T>(simd, strip, factors, sums, resume))
 }
 
 #[inline(always)]
@@ -99,18 +107,7 @@ pub fn tree<S: Simd, const V: usize>(
     (factors, lane_stride): (Factors, usize),
     sums: &mut [[Line; V]],
 ) {
-    macro_rules! tiles {
-        ($($tokens:literal)*) => {
-            match sums.len() {
-                $($tokens => simd.enter(
-                    #[inline(always)]
-                    || tree_tile::<S, V, $tokens>(simd, (panel, depth), (factors, lane_stride), sums),
-                ),)*
-                _ => unreachable!("too many tokens for a tile"),
-            }
-        };
-    }
-    tiles!(1 2 3 4 5 6)
+    with_tile_tokens!(simd, sums.len(), T => tree_tile::<S, V, T>(simd, (panel, depth), (factors, lane_stride), sums))
 }
 
 #[inline(always)]

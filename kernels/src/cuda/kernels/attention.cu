@@ -46,28 +46,18 @@ KERNEL __launch_bounds__(PAGE_ROWS) attention_sums(Attention a) {
         for (int own = position / 4, quad = position % 4 * 4; own / 8 * 8 < depths[TILE_QUERIES - 1]; own += PAGE_ROWS / 4) {
             const float* key = rows + own * a.page_width + a.key_start;
             bool is_aligned = (a.page_width | a.key_start) % 4 == 0 && a.key_width % LANES == 0;
-            auto four = [&](const float* x, int k) {
-                auto at = [&](int k) { return k < a.key_width ? x[k] : 0.0f; };
-                return is_aligned ? *(const float4*)(x + k) : make_float4(at(k), at(k + 1), at(k + 2), at(k + 3));
-            };
+            auto four = [&](const float* x, int k) { return load_lanes(x, k, a.key_width, is_aligned); };
             float4 chains[TILE_QUERIES] = {};
 #pragma unroll 4
             for (int k = quad; k - quad < a.key_width; k += LANES) {
                 float4 keys = four(key, k);
 #pragma unroll
-                for (int q = 0; q < TILE_QUERIES; q++) {
-                    float4 x = four(queries[q], k), &c = chains[q];
-                    c.x = fmaf(keys.x, x.x, c.x), c.y = fmaf(keys.y, x.y, c.y), c.z = fmaf(keys.z, x.z, c.z), c.w = fmaf(keys.w, x.w, c.w);
-                }
+                for (int q = 0; q < TILE_QUERIES; q++) fma_lanes(chains[q], keys, four(queries[q], k));
             }
 #pragma unroll
             for (int q = 0; q < TILE_QUERIES; q++) {
-                float4 c = chains[q];
-                for (int distance = 2; distance; distance /= 2) {
-                    c.x += __shfl_xor_sync(~0u, c.x, distance), c.y += __shfl_xor_sync(~0u, c.y, distance);
-                    c.z += __shfl_xor_sync(~0u, c.z, distance), c.w += __shfl_xor_sync(~0u, c.w, distance);
-                }
-                if (quad == 0) scores[q][own] = ((c.x + c.z) + (c.y + c.w)) * a.scale;
+                float product = add_lanes(chains[q]);
+                if (quad == 0) scores[q][own] = product * a.scale;
             }
         }
         __syncthreads();

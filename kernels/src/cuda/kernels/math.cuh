@@ -61,6 +61,27 @@ INLINE float add_lanes(float lane) {
     return lane;
 }
 
+// Four threads may share a sum instead, each with four lanes. This is one step of their chains. products.cu spells
+// these out, as it was tuned so.
+INLINE void fma_lanes(float4& c, float4 a, float4 b) {
+    c.x = fmaf(a.x, b.x, c.x), c.y = fmaf(a.y, b.y, c.y), c.z = fmaf(a.z, b.z, c.z), c.w = fmaf(a.w, b.w, c.w);
+}
+
+// Each of the four gets the sum. The whole warp must call it.
+INLINE float add_lanes(float4 c) {
+    for (int distance = 2; distance; distance /= 2) {
+        c.x += __shfl_xor_sync(~0u, c.x, distance), c.y += __shfl_xor_sync(~0u, c.y, distance);
+        c.z += __shfl_xor_sync(~0u, c.z, distance), c.w += __shfl_xor_sync(~0u, c.w, distance);
+    }
+    return (c.x + c.z) + (c.y + c.w);
+}
+
+// Four of a row's values from `k` on, with zeros past its `width`.
+INLINE float4 load_lanes(const float* row, int k, int width, bool is_aligned) {
+    auto at = [&](int k) { return k < width ? row[k] : 0.0f; };
+    return is_aligned ? *(const float4*)(row + k) : make_float4(at(k), at(k + 1), at(k + 2), at(k + 3));
+}
+
 // By half a warp. A chain can't go faster than its loads, so many are issued before the first is used.
 template <int AHEAD, class A, class B>
 INLINE float dot(int len, A a, B b) {

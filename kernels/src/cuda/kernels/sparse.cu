@@ -25,10 +25,7 @@ KERNEL __launch_bounds__(4 * SCORED_POSITIONS) index_ranks(Index x) {
     int position = blockIdx.x * SCORED_POSITIONS + threadIdx.x / 4, own = min(position, x.len - 1);
     const float* key = x.pages[own / PAGE_ROWS] + own % PAGE_ROWS * x.page_width + x.key_start;
     bool is_aligned = (x.page_width | x.key_start) % 4 == 0 && x.key_width % LANES == 0;
-    auto four = [&](const float* values, int k) {
-        auto at = [&](int k) { return k < x.key_width ? values[k] : 0.0f; };
-        return is_aligned ? *(const float4*)(values + k) : make_float4(at(k), at(k + 1), at(k + 2), at(k + 3));
-    };
+    auto four = [&](const float* values, int k) { return load_lanes(values, k, x.key_width, is_aligned); };
     float score = 0.0f;
     for (int first = 0; first < x.heads; first += SCORED_HEADS) {
         float4 chains[SCORED_HEADS] = {};
@@ -37,18 +34,12 @@ KERNEL __launch_bounds__(4 * SCORED_POSITIONS) index_ranks(Index x) {
 #pragma unroll
             for (int head = 0; head < SCORED_HEADS; head++) {
                 float4 q = four(x.queries + (u64)(row * x.heads + min(first + head, x.heads - 1)) * x.key_width, k);
-                float4& c = chains[head];
-                c.x = fmaf(keys.x, q.x, c.x), c.y = fmaf(keys.y, q.y, c.y), c.z = fmaf(keys.z, q.z, c.z), c.w = fmaf(keys.w, q.w, c.w);
+                fma_lanes(chains[head], keys, q);
             }
         }
 #pragma unroll
         for (int head = 0; head < SCORED_HEADS; head++) {
-            float4 c = chains[head];
-            for (int distance = 2; distance; distance /= 2) {
-                c.x += __shfl_xor_sync(~0u, c.x, distance), c.y += __shfl_xor_sync(~0u, c.y, distance);
-                c.z += __shfl_xor_sync(~0u, c.z, distance), c.w += __shfl_xor_sync(~0u, c.w, distance);
-            }
-            float product = (c.x + c.z) + (c.y + c.w);
+            float product = add_lanes(chains[head]);
             if (first + head < x.heads) score = fmaf(x.weights[row * x.heads + first + head], product < 0.0f ? 0.0f : product, score);
         }
     }
