@@ -11,11 +11,11 @@ use crate::support::files::{keeping_times, snapshot, spoil};
 use crate::support::model::{PROBE, copy_of, probe_digest};
 use crate::support::{COMPLETIONS, Deltafin, TestServer, text};
 
-fn retrain(model: &Path) {
+pub fn retrain(model: &Path) {
     keeping_times(model, || spoil(model, "w2.weight_scale", |scales| scales[0] += 3));
 }
 
-fn undo(model: &Path) {
+pub fn undo(model: &Path) {
     keeping_times(model, || spoil(model, "w2.weight_scale", |scales| scales[0] -= 3));
 }
 

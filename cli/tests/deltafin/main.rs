@@ -58,6 +58,7 @@ mod sharing;
 mod slow_replies;
 #[cfg(target_os = "linux")]
 mod soak;
+mod soak_sources;
 mod state_files;
 mod streaming_installs;
 mod support;

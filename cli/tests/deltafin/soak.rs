@@ -24,6 +24,10 @@ use crate::support::{CHAT, COMPLETIONS, Deltafin, Http, TestServer, items, repo,
 const CLIENTS: u64 = 32;
 const REQUESTS: u64 = 600;
 
+pub fn seconds() -> u64 {
+    std::env::var("DELTAFIN_SOAK_SECONDS").map_or(600, |seconds| seconds.parse().unwrap())
+}
+
 fn request(number: u64) -> (&'static str, Value) {
     let (mut random, limit) = (Rng::with_seed(number), json!({"max_tokens": 8 + number % 50}));
     let tool =
@@ -136,7 +140,7 @@ fn assert_flat(samples: &[[u64; 2]]) {
 #[test]
 #[ignore = "takes ten minutes"]
 fn soak_every_finished_answer_is_its_cold_run_and_nothing_grows() {
-    let seconds = std::env::var("DELTAFIN_SOAK_SECONDS").map_or(600, |seconds| seconds.parse().unwrap());
+    let seconds = seconds();
     let root = tempfile::tempdir().unwrap();
     Hub::start(Manners::default()).command(root.path(), &["setup", "--full", "--model", MINI]).succeeds();
     let [drive, unplugged] = ["drive", "unplugged"].map(|name| root.path().join(name));
