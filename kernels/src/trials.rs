@@ -16,13 +16,15 @@ type Result<T> = std::result::Result<T, DeviceError>;
 /// The first result that is not the scalar code's, in words. `subnormals` is the device's mode.
 pub fn check_operations(device: &dyn Device, subnormals: Subnormals) -> Result<Option<String>> {
     type Trial = fn(&mut Maker) -> Result<Vec<Buffer>>;
-    let trials: [(&str, Trial); 6] = [
+    let trials: [(&str, Trial); 8] = [
         ("products", |maker| maker.products()),
         ("experts", |maker| maker.experts()),
+        ("MXFP4 experts", |maker| maker.mxfp4_experts()),
         ("norms and mixtures", |maker| maker.rows()),
         ("attention", |maker| maker.attention()),
         ("sparse attention", |maker| maker.sparse_attention()),
-        ("KDA", |maker| maker.kda()),
+        ("KDA", |maker| maker.kda(19)),
+        ("KDA at K3's size", |maker| maker.kda(128)),
     ];
     let scalar = Cpu::with_subnormals(Some(Isa::Scalar), Some(1), subnormals)?;
     for (name, trial) in trials {
@@ -81,10 +83,16 @@ impl Maker<'_> {
         self.device.settle(matrix, true)
     }
 
+    fn moderate_mxfp4(&mut self, rows: usize, cols: usize) -> Result<Matrix> {
+        let values = (0..rows * cols / 2).map(|_| self.random.u8(..)).collect();
+        let scales = (0..rows * cols / 32).map(|_| self.random.u8(118..126)).collect();
+        self.device.settle(Matrix::new(Format::Mxfp4, rows, cols, values, scales), true)
+    }
+
     fn products(&mut self) -> Result<Vec<Buffer>> {
         let mut results = Vec::new();
         let ragged = [Format::F32, Format::Bf16, Format::Int8].map(|format| (format, 21, 37));
-        for (format, rows, cols) in FORMATS.map(|format| (format, 259, 96)).into_iter().chain(ragged) {
+        for (format, rows, cols) in FORMATS.map(|format| (format, 259, 160)).into_iter().chain(ragged) {
             let matrix = self.matrix(format, rows, cols)?;
             for tokens in [1, 6, 35] {
                 results.push(self.device.linear(&matrix, &self.buffer(tokens, cols)?)?);
@@ -107,6 +115,21 @@ impl Maker<'_> {
             device.combine(&results, &Routes { per_row: 2, experts: vec![0; 6], weights: self.values(6) })?;
         device.scatter_add(&mut totals, &results, &[2, 0, 2, 2], &self.values(4))?;
         Ok(vec![results, totals])
+    }
+
+    /// More experts than one kernel takes, and rows longer than it loads at once.
+    fn mxfp4_experts(&mut self) -> Result<Vec<Buffer>> {
+        let (device, x) = (self.device, self.buffer(2, 288)?);
+        let mut mlps = Vec::new();
+        for _ in 0..9 {
+            let [gate, up] = [self.moderate_mxfp4(32, 288)?, self.moderate_mxfp4(32, 288)?];
+            mlps.push(Mlp { gate, up, down: self.matrix(Format::Mxfp4, 288, 32)? });
+        }
+        let choices = Vec::from_iter(0..18);
+        let experts = mlps.into_iter().zip(choices.chunks(2)).map(|(mlp, choices)| ExpertRows { mlp, choices });
+        let mut results = device.zeros(choices.len(), 288)?;
+        device.experts(&Vec::from_iter(experts), Activation::Silu, &x, &mut results)?;
+        Ok(vec![results])
     }
 
     fn rows(&mut self) -> Result<Vec<Buffer>> {
@@ -146,14 +169,15 @@ impl Maker<'_> {
         Ok(vec![self.device.attend_sparse(&queries, &attention, &Index::new(&index_queries, &weights, 9..15, 40))?])
     }
 
-    fn kda(&mut self) -> Result<Vec<Buffer>> {
-        let taps = self.matrix(Format::Bf16, 38, 4)?;
-        let [decay_bias, log_rate] = &[self.matrix(Format::F32, 1, 38)?, self.matrix(Format::F32, 1, 2)?];
+    fn kda(&mut self, dim: usize) -> Result<Vec<Buffer>> {
+        let width = 2 * dim;
+        let taps = self.matrix(Format::Bf16, width, 4)?;
+        let [decay_bias, log_rate] = &[self.matrix(Format::F32, 1, width)?, self.matrix(Format::F32, 1, 2)?];
         let kda = Kda { convolutions: [&taps; 3], decay_bias, log_rate, decay_floor: -5.0 };
-        let history = [self.buffer(3, 38)?, self.buffer(3, 38)?, self.buffer(3, 38)?];
-        let mut state = KdaState { history, memory: self.buffer(38, 19)? };
-        let qkv = &[self.buffer(5, 38)?, self.buffer(5, 38)?, self.buffer(5, 38)?];
-        let inputs = KdaInputs { qkv, decay: &self.buffer(5, 38)?, strength: &self.buffer(5, 2)? };
+        let history = [self.buffer(3, width)?, self.buffer(3, width)?, self.buffer(3, width)?];
+        let mut state = KdaState { history, memory: self.buffer(width, dim)? };
+        let qkv = &[self.buffer(5, width)?, self.buffer(5, width)?, self.buffer(5, width)?];
+        let inputs = KdaInputs { qkv, decay: &self.buffer(5, width)?, strength: &self.buffer(5, 2)? };
         let (outputs, updates) = self.device.kda_scan(&kda, &inputs, &state)?;
         self.device.kda_replay(&mut state, qkv, &updates, 0..2)?;
         Ok([outputs, state.memory].into_iter().chain(state.history).collect())

@@ -4,8 +4,8 @@ use super::memory::largest_buffer;
 use super::{Result, native};
 use crate::DeviceError;
 
-/// A mixture's sources and its own three.
-pub(super) const BINDINGS: u32 = 11;
+/// The experts' buffers, and their product's own three.
+pub(super) const BINDINGS: u32 = 19;
 /// The largest kernel's arguments.
 pub(super) const ARGUMENT_BYTES: u32 = 64;
 const GROUP_THREADS: u32 = 256;

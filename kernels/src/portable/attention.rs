@@ -55,7 +55,7 @@ impl Portable {
                 let arguments = [&depths[..], &[bits(attention.scale)]].concat();
                 self.for_each(Kernel::Merge, rows * heads, &[&span(&scores), &span(&masses)], &arguments)?;
 
-                let count = groups * layout.tokens.div_ceil(4) * value_width.div_ceil(4);
+                let count = groups * layout.tokens.div_ceil(4) * value_width.div_ceil(64) * 16;
                 let values = [group_heads, layout.tokens, page.width(), attention.value.start, value_width];
                 let place = [first_row * out.width(), (first + PAGE_ROWS >= seen).into()];
                 let arguments = [&[count][..], &depths, &values, &place].concat();

@@ -1,5 +1,7 @@
 //! While the model runs, the processor repeats one result of one product in each pass.
 
+use std::ops::Range;
+
 use super::weights::parts;
 use super::{Portable, Result, len, span};
 use crate::card::{Card, lock};
@@ -22,19 +24,26 @@ impl Audit {
 }
 
 impl Portable {
-    /// `out` is the product of `x` from its row `first` on.
-    pub(super) fn offer_for_audit(&self, matrix: &Matrix, x: &Buffer, first: usize, out: &Buffer) -> Result<()> {
+    /// From its row `first` on, `out` has the product of some `tokens` of `x`.
+    pub(super) fn offer_for_audit(
+        &self,
+        matrix: &Matrix,
+        x: &Buffer,
+        tokens: Range<usize>,
+        out: &Buffer,
+        first: usize,
+    ) -> Result<()> {
         let mut audit = lock(&self.audit);
         audit.products += 1;
         if audit.chosen != Some(audit.products - 1) || len(out) == 0 {
             return Ok(());
         }
-        let (row, token, cols) = (fastrand::usize(..out.width()), fastrand::usize(..out.rows()), x.width());
+        let (row, token, cols) = (fastrand::usize(..out.width()), fastrand::usize(..tokens.len()), x.width());
         let sample = self.blank(1, 2 * cols + 2)?;
         let to = &span(&sample);
         self.copy_run(to, 0, &span(&self.widen(matrix, &[row as u32], false)?), 0, cols)?;
-        self.copy_run(to, cols, &span(x), (first + token) * cols, cols)?;
-        self.copy_run(to, 2 * cols, &span(out), token * out.width() + row, 1)?;
+        self.copy_run(to, cols, &span(x), (tokens.start + token) * cols, cols)?;
+        self.copy_run(to, 2 * cols, &span(out), (first + token) * out.width() + row, 1)?;
         for part in parts(matrix).iter().filter(|part| part.format == Format::Int8 && part.rows.contains(&row)) {
             self.copy_run(to, 2 * cols + 1, &part.scales, part.scales.lead / 4 + row - part.rows.start, 1)?;
         }

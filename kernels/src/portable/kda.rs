@@ -36,11 +36,12 @@ impl Portable {
 
         let (outputs, memory) = (self.blank(rows, channels)?, self.cut(&state.memory, 0..channels, 0..dim)?);
         let bindings = [&span(&outputs), &span(&updates), &span(&memory), &span(&queries), &span(inputs.strength)];
+        let (kernel, pieces) = if dim == 128 { (Kernel::Scan128, heads) } else { (Kernel::Scan, channels) };
         let at_once = (MOST_STEPS / dim).max(1);
         for first in (0..rows).step_by(at_once) {
             let end = rows.min(first + at_once);
             let work = MOST_OPERATIONS / at_once * (end - first);
-            lock(&self.queue).for_each(Kernel::Scan, channels, &bindings, &[channels, dim, first, end], work)?;
+            lock(&self.queue).for_each(kernel, pieces, &bindings, &[channels, dim, first, end], work)?;
         }
         Ok((outputs, updates))
     }

@@ -35,8 +35,8 @@ macro_rules! kernels {
                     format!("const FORMAT = {}u;\nconst TOKENS = {tokens}u;\n{source}", format as u32)
                 };
                 match self {
-                    Self::Few(format, tokens) => product(format, tokens, source!("formats" "product" "product_few")),
-                    Self::Many(format) => product(format, 32, source!("formats" "product" "product_many")),
+                    Self::Few(format, tokens) => product(format, tokens, source!("mxfp4" "formats" "product" "product_few")),
+                    Self::Many(format) => product(format, 32, source!("mxfp4" "formats" "product" "product_many")),
                     $(Self::$name => source!($($file)+).into(),)+
                 }
             }
@@ -51,8 +51,9 @@ kernels! {
     Clear: "clear",
     Copy: "copy",
     Gather: "gather",
-    Widen: "formats" "widen",
-    AnyProduct: "formats" "product" "product_any",
+    Widen: "mxfp4" "formats" "widen",
+    AnyProduct: "mxfp4" "formats" "product" "product_any",
+    Experts: "mxfp4" "product_experts",
     Scale: "scale",
     Add: "add",
     Gate: "gate",
@@ -65,7 +66,7 @@ kernels! {
     Mix: "sources" "mix",
     Combine: "combine",
     ScatterAdd: "scatter_add",
-    Absorb: "formats" "absorb",
+    Absorb: "mxfp4" "formats" "absorb",
     Merge: "mass" "page" "merge",
     Weigh: "page" "weigh",
     Index: "index",
@@ -73,7 +74,8 @@ kernels! {
     Convolve: "convolve",
     Normalise: "normalise",
     Decay: "decay",
-    Scan: "scan",
+    Scan: "recurrence" "scan",
+    Scan128: "recurrence" "scan_128",
     Replay: "replay",
 }
 

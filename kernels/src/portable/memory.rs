@@ -45,6 +45,11 @@ impl Span {
     pub fn whole(buffer: &wgpu::Buffer) -> Self {
         Self { buffer: buffer.clone(), offset: 0, size: buffer.size(), lead: 0, lease: Bytes::new() }
     }
+
+    /// Whether the next one's leased bytes follow this one's.
+    pub fn runs_into(&self, next: &Self) -> bool {
+        self.buffer == next.buffer && self.lease.as_ptr_range().end == next.lease.as_ptr()
+    }
 }
 
 /// Kernels run in order, so it may be dropped as soon as its last one has been recorded.

@@ -17,6 +17,7 @@ template <class T> struct vec<T, 2> {
     T x, y;
     vec() : x(), y() {}
     vec(T x, T y) : x(x), y(y) {}
+    T operator[](uint at) const { return at == 0 ? x : y; }
 };
 
 template <class T> struct vec<T, 3> {
@@ -28,6 +29,7 @@ template <class T> struct vec<T, 4> {
     vec() : x(), y(), z(), w() {}
     explicit vec(T all) : x(all), y(all), z(all), w(all) {}
     vec(T x, T y, T z, T w) : x(x), y(y), z(z), w(w) {}
+    vec(vec<T, 2> a, vec<T, 2> b) : x(a.x), y(a.y), z(b.x), w(b.y) {}
     template <class U> explicit vec(vec<U, 4> other) : x(other.x), y(other.y), z(other.z), w(other.w) {}
     T operator[](uint at) const { return at == 0 ? x : at == 1 ? y : at == 2 ? z : w; }
 };

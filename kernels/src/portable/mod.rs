@@ -12,6 +12,7 @@ mod check;
 mod kda;
 mod kernels;
 mod memory;
+mod mlps;
 #[cfg(any(test, target_os = "macos"))]
 mod msl;
 #[cfg_attr(target_os = "macos", path = "metal.rs")]
@@ -136,6 +137,7 @@ impl Portable {
         let (on_card, x) = (self.settle(weights.clone(), true)?, self.zeros(TOKENS, SIDE)?);
         let operations = 2 * SIDE * SIDE * TOKENS;
         let product = best(calls * operations, || repeated(&|| self.linears(&[&on_card], &x).map(drop)))?;
+        lock(&self.queue).note_speed(product);
         let processor_product =
             best(operations, || self.cpu.linears(&[&weights], &Buffer::zeros(TOKENS, SIDE)).map(drop))?;
 

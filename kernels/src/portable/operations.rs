@@ -38,8 +38,7 @@ impl Device for Portable {
     }
 
     fn settle_expert(&self, mlp: &Mlp, _card: usize) -> Result<Mlp> {
-        let kept = |matrix: &Matrix| self.kept(matrix, self.reads_in_place());
-        Ok(Mlp { gate: kept(&mlp.gate)?, up: kept(&mlp.up)?, down: kept(&mlp.down)? })
+        self.kept_expert(mlp)
     }
 
     fn prefetch(&self, weights: &[&Matrix], bytes_before: u64, seconds: f64) -> Result<()> {

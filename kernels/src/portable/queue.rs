@@ -18,6 +18,8 @@ use crate::card::{UPLOAD_AHEAD_BYTES, out_of_memory};
 
 /// Watchdogs end a submission after two seconds. This takes the slowest GPU that is of any use under a tenth of one.
 pub const MOST_OPERATIONS: usize = 1 << 34;
+/// A card whose speed is known may have as many as take it this long.
+const SUBMISSION_SECONDS: f64 = 0.01;
 /// The card starts on these while the next are recorded.
 const MOST_DISPATCHES: usize = 128;
 /// One is recorded while the others run.
@@ -76,6 +78,8 @@ pub struct Queue {
     memory: Arc<Memory>,
     wgpu: wgpu::Queue,
     pipelines: Vec<Pipeline>,
+    /// Of a submission.
+    pub most_operations: usize,
     batch: Batch,
     /// The first is the batch's.
     inboxes: VecDeque<Inbox>,
@@ -101,6 +105,7 @@ impl Queue {
         let queue = Self {
             wgpu,
             pipelines: Vec::new(),
+            most_operations: MOST_OPERATIONS,
             batch: Batch::default(),
             inboxes: (0..BATCHES).map(|_| Inbox::new(&memory)).collect::<Result<_>>()?,
             in_flight: VecDeque::new(),
@@ -121,6 +126,11 @@ impl Queue {
 
     fn check(&self) -> Result<()> {
         self.fault.get().map_or(Ok(()), |cause| Err(self.fail(cause)))
+    }
+
+    /// In operations a second. Each piece that a product is cut into leaves a large card half idle at its end.
+    pub fn note_speed(&mut self, speed: f64) {
+        self.most_operations = MOST_OPERATIONS.max((SUBMISSION_SECONDS * speed) as usize);
     }
 
     pub fn has_run(&self, kernel: Kernel) -> bool {
@@ -163,25 +173,30 @@ impl Queue {
         if grid.contains(&0) {
             return Ok(());
         }
-        if self.batch.operations > 0 && self.batch.operations + operations > MOST_OPERATIONS {
+        if self.batch.operations > 0 && self.batch.operations + operations > self.most_operations {
             self.submit()?;
         }
         let dispatch = self.prepare(kernel, grid, bindings, arguments);
         #[cfg(test)]
         let call = super::tests::Call::before(self, kernel, dispatch.grid, bindings, &dispatch.arguments);
+        self.hold(bindings);
         let batch = &mut self.batch;
         batch.dispatches.push(Some(dispatch));
         batch.operations += operations;
-        for span in bindings.iter().filter(|span| !span.lease.is_empty()) {
-            batch.leases.push(span.lease.clone());
-            batch.leased_bytes += span.lease.len();
-        }
         if batch.dispatches.len() >= MOST_DISPATCHES || batch.leased_bytes >= UPLOAD_AHEAD_BYTES as usize / BATCHES {
             self.submit()?;
         }
         #[cfg(test)]
         super::tests::Call::after(call, self, bindings);
         Ok(())
+    }
+
+    /// Keeps the host's bytes as they are until all that has been recorded has run.
+    pub fn hold(&mut self, spans: &[&Span]) {
+        for span in spans.iter().filter(|span| !span.lease.is_empty()) {
+            self.batch.leases.push(span.lease.clone());
+            self.batch.leased_bytes += span.lease.len();
+        }
     }
 
     /// Kernels of 256 threads have a thread for each of `count` things, and the others a group.

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::kernels::Kernel;
-use super::memory::{Block, Import, Span};
+use super::memory::{Block, Import, Span, WORD};
 use super::native::Resident;
 use super::{Portable, Result, len, span};
 use crate::card::{Card, CardMemory, SMALL_BYTES, Sharing, lock};
-use crate::{Buffer, Device, Format, Matrix};
+use crate::{Buffer, Device, Format, Matrix, Mlp};
 
 /// As many rows as one binding holds.
 #[derive(Clone)]
@@ -47,7 +47,7 @@ impl Part {
 #[derive(Default)]
 struct Weights {
     parts: Vec<Part>,
-    blocks: Vec<Block>,
+    blocks: Vec<Arc<Block>>,
     resident: Vec<Resident>,
     /// A vector as F32, on the host and on the card.
     vector: Option<(Matrix, Buffer)>,
@@ -78,26 +78,81 @@ impl AsRef<[u8]> for Imported {
     }
 }
 
+fn padded_len(run: &Bytes) -> usize {
+    run.len().next_multiple_of(WORD)
+}
+
 impl Portable {
-    /// These runs of bytes, one after another.
-    fn place(&self, runs: &[Bytes], may_stay: bool, blocks: &mut Vec<Block>) -> Result<Span> {
+    /// These runs of bytes, one after another and each from a whole word.
+    fn place(&self, runs: &[Bytes], may_stay: bool, blocks: &mut Vec<Arc<Block>>) -> Result<Span> {
         if let (true, [run]) = (may_stay, runs)
             && let Some(span) = self.memory.find(run)
         {
             return Ok(span);
         }
-        let block = self.block(runs.iter().map(Bytes::len).sum())?;
+        let block = self.block(runs.iter().map(padded_len).sum())?;
         let (out, mut at) = (block.span(), 0);
-        for run in runs {
-            match self.memory.find(run) {
-                Some(source) => lock(&self.queue).carry(&out, at, &source, run.len())?,
-                None => lock(&self.queue).write(&out, at, run)?,
+        let sources = Vec::from_iter(runs.iter().map(|run| (run, self.memory.find(run))));
+        // A barrier comes between two copies into one block, so neighbours go as one.
+        for neighbours in
+            sources.chunk_by(|(_, a), (_, b)| a.as_ref().zip(b.as_ref()).is_some_and(|(a, b)| a.runs_into(b)))
+        {
+            let bytes = neighbours.iter().map(|(run, _)| padded_len(run)).sum();
+            let mut queue = lock(&self.queue);
+            match &Vec::from_iter(neighbours.iter().filter_map(|(_, span)| span.as_ref()))[..] {
+                [first, rest @ ..] => {
+                    queue.carry(&out, at, &Span { size: (first.lead + bytes) as u64, ..(*first).clone() }, bytes)?;
+                    queue.hold(rest);
+                }
+                [] => queue.write(&out, at, neighbours[0].0)?,
             }
-            at += run.len();
+            at += bytes;
         }
         self.pace.note_upload(at as u64);
-        blocks.push(block);
+        blocks.push(Arc::new(block));
         Ok(out)
+    }
+
+    /// A copy of an expert that takes only one of a kernel's bindings. `None` for other MLPs, and if none is needed.
+    fn in_one_block(&self, mlp: &Mlp, is_kept: bool) -> Result<Option<Mlp>> {
+        let matrices = [&mlp.gate, &mlp.up, &mlp.down];
+        let mut runs = Vec::from_iter(matrices.iter().flat_map(|of| [of.values.clone(), of.scales.clone()]));
+        let is_far = |matrix: &&Matrix| matrix.format == Format::Mxfp4 && self.bytes_to_upload(matrix) > 0;
+        if !matrices.iter().all(is_far) || runs.iter().map(padded_len).sum::<usize>() as u64 > self.memory.largest {
+            return Ok(None);
+        }
+        runs.sort_by_key(|run| run.as_ptr());
+        let mut blocks = Vec::new();
+        let whole = self.place(&runs, false, &mut blocks)?;
+        let mut resident = Vec::from_iter(is_kept.then(|| self.memory.native.keep_resident(&whole.buffer)));
+        let span_of = |own: &Bytes| {
+            let before = runs.iter().take_while(|run| run.as_ptr_range() != own.as_ptr_range());
+            Span { lead: before.map(padded_len).sum(), ..whole.clone() }
+        };
+        let [gate, up, down] = matrices.map(|matrix| {
+            let (format, cols) = (matrix.format, matrix.cols());
+            let (values, scales) = (span_of(&matrix.values), span_of(&matrix.scales));
+            let part =
+                Part { format, rows: 0..matrix.rows(), cols, stride: format.bytes(cols), values, scales, skipped: 0 };
+            let resident = std::mem::take(&mut resident);
+            matrix.moved_to(
+                Arc::new(Weights { parts: vec![part], blocks: blocks.clone(), resident, vector: None }),
+                [0; 2],
+            )
+        });
+        Ok(Some(Mlp { gate, up, down }))
+    }
+
+    pub(super) fn mlp_on_card(&self, mlp: &Mlp) -> Result<Mlp> {
+        let apart =
+            || Ok(Mlp { gate: self.on_card(&mlp.gate)?, up: self.on_card(&mlp.up)?, down: self.on_card(&mlp.down)? });
+        self.in_one_block(mlp, false)?.map_or_else(apart, Ok)
+    }
+
+    pub(super) fn kept_expert(&self, mlp: &Mlp) -> Result<Mlp> {
+        let kept = |matrix: &Matrix| self.kept(matrix, self.reads_in_place());
+        let apart = || Ok(Mlp { gate: kept(&mlp.gate)?, up: kept(&mlp.up)?, down: kept(&mlp.down)? });
+        self.in_one_block(mlp, true)?.map_or_else(apart, Ok)
     }
 
     fn lay_out(&self, matrix: &Matrix, may_stay: bool) -> Result<Weights> {
@@ -148,7 +203,7 @@ impl Portable {
     }
 
     /// For as long as the result lives. A slab that the weights lie in goes with them.
-    pub(super) fn kept(&self, matrix: &Matrix, may_stay: bool) -> Result<Matrix> {
+    fn kept(&self, matrix: &Matrix, may_stay: bool) -> Result<Matrix> {
         if matrix.is_on_card() {
             return Ok(matrix.clone());
         }

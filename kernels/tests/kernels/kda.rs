@@ -83,7 +83,7 @@ impl Case {
 #[test]
 fn a_scan_follows_the_recurrence_and_a_replay_of_any_length_resumes_it_exactly() {
     let (devices, mut random) = (Devices::all(), Rng::with_seed(1));
-    for (heads, dim, taps) in [(3, 16, 4), (2, 5, 1), (5, 37, 2), (1, 64, 7)] {
+    for (heads, dim, taps) in [(3, 16, 4), (2, 5, 1), (5, 37, 2), (1, 64, 7), (2, 128, 4)] {
         let case = Case::new(&mut random, heads, dim, taps);
         let whole = devices.agree(|device| case.advance(device, &mut case.empty_state(device), 0..ROWS, ROWS));
         assert_close(&whole, &case.real());

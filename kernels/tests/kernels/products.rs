@@ -183,6 +183,27 @@ fn experts_in_any_order_and_batches_give_each_row_what_it_gets_alone() {
 }
 
 #[test]
+fn more_experts_than_one_kernel_takes_give_the_same_bits_at_any_width() {
+    let (devices, mut random) = (Devices::all(), Rng::with_seed(15));
+    for (width, inner) in [(96, 544), (800, 32)] {
+        let mlps = Vec::from_iter((0..37).map(|_| mlp(&mut random, Format::Mxfp4, width, inner).0));
+        let mut choices = Vec::from_iter(0..3 * mlps.len());
+        random.shuffle(&mut choices);
+        let x = values(&mut random, 3 * width);
+        devices.agree(|device| {
+            let mut rest = &choices[..];
+            let experts = Vec::from_iter(mlps.iter().enumerate().map(|(index, mlp)| ExpertRows {
+                mlp: if index % 2 == 0 { device.settle_expert(mlp, 0).unwrap() } else { mlp.clone() },
+                choices: rest.split_off(..1 + index % 5).unwrap(),
+            }));
+            let mut results = device.zeros(choices.len(), width).unwrap();
+            device.experts(&experts, Activation::Silu, &device.upload(&x, width).unwrap(), &mut results).unwrap();
+            results
+        });
+    }
+}
+
+#[test]
 fn weights_give_the_same_bits_wherever_they_are_and_whoever_multiplies_them() {
     const WIDTH: usize = 1024;
     let (devices, mut random) = (Devices::all(), Rng::with_seed(13));

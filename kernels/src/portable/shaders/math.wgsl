@@ -3,6 +3,8 @@
 
 const GRID_SIDE = 32768u;
 const PAGE_ROWS = 256u;
+// The loads that a thread has under way where a row has only one group, which would otherwise wait for each.
+const ROW_AHEAD = 8u;
 const LOWEST = -0x1.fffffep127f;
 const SIGN = 0x80000000u;
 const INFINITE = 0x7f800000u;
@@ -131,6 +133,32 @@ fn larger(a: f32, b: f32) -> f32 {
 
 fn inverse_rms(squares: f32, count: u32, epsilon: f32) -> f32 {
     return divide(1.0, root(divide(squares, f32(count)) + epsilon));
+}
+
+struct Square {
+    a: vec4f,
+    b: vec4f,
+    c: vec4f,
+    d: vec4f,
+}
+
+// Adds the first of the `factors` times `values` to `a`, the second to `b`, and so on.
+fn with_outer_product(chains: Square, factors: vec4f, values: vec4f) -> Square {
+    return Square(
+        fma(vec4f(factors.x), values, chains.a),
+        fma(vec4f(factors.y), values, chains.b),
+        fma(vec4f(factors.z), values, chains.c),
+        fma(vec4f(factors.w), values, chains.d),
+    );
+}
+
+fn transposed(square: Square) -> Square {
+    return Square(
+        vec4f(square.a.x, square.b.x, square.c.x, square.d.x),
+        vec4f(square.a.y, square.b.y, square.c.y, square.d.y),
+        vec4f(square.a.z, square.b.z, square.c.z, square.d.z),
+        vec4f(square.a.w, square.b.w, square.c.w, square.d.w),
+    );
 }
 
 // Lanes 0 to 3, 4 to 7, 8 to 11 and 12 to 15.

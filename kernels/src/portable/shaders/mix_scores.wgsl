@@ -16,15 +16,18 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let index = piece_of(group) % args.bound;
     var product = 0.0;
     var squares = 0.0;
-    for (var col = thread; thread < 16u && col < padded(args.width); col += 16u) {
-        var probe = 0.0;
-        var value = 0.0;
-        if col < args.width {
-            probe = norm[col] * projection[col];
-            value = source(index, row * args.width + col);
+    for (var first = thread; thread < 16u && first < padded(args.width); first += 16u * ROW_AHEAD) {
+        var operands: array<vec4f, ROW_AHEAD>;
+        for (var step = 0u; step < ROW_AHEAD; step++) {
+            let col = min(first + 16u * step, args.width - 1u);
+            operands[step] = vec4f(norm[col], projection[col], source(index, row * args.width + col), 0.0);
         }
-        product = fma(probe, value, product);
-        squares = fma(value, value, squares);
+        for (var step = 0u; step < ROW_AHEAD; step++) {
+            let col = first + 16u * step;
+            let own = select(vec4f(0.0), operands[step], col < args.width);
+            product = select(product, fma(own.x * own.y, own.z, product), col < padded(args.width));
+            squares = fma(own.z, own.z, squares);
+        }
     }
     let score = add_lanes(product, thread, 0u) * inverse_rms(add_lanes(squares, thread, 0u), args.width, args.epsilon);
     if thread == 0u {

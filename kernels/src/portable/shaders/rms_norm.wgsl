@@ -12,11 +12,26 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     }
     let start = piece_of(group) * args.width;
     var squares = 0.0;
-    for (var col = thread; thread < 16u && col < args.width; col += 16u) {
-        squares = fma(x[start + col], x[start + col], squares);
+    for (var first = thread; thread < 16u && first < args.width; first += 16u * ROW_AHEAD) {
+        var values: array<f32, ROW_AHEAD>;
+        for (var step = 0u; step < ROW_AHEAD; step++) {
+            values[step] = x[start + min(first + 16u * step, args.width - 1u)];
+        }
+        for (var step = 0u; step < ROW_AHEAD; step++) {
+            squares = select(squares, fma(values[step], values[step], squares), first + 16u * step < args.width);
+        }
     }
     let factor = inverse_rms(add_lanes(squares, thread, 0u), args.width, args.epsilon);
-    for (var col = thread; col < args.width; col += 64u) {
-        out[start + col] = x[start + col] * factor * weights[col];
+    for (var first = thread; first < args.width; first += 64u * ROW_AHEAD) {
+        var values: array<f32, ROW_AHEAD>;
+        for (var step = 0u; step < ROW_AHEAD; step++) {
+            let col = min(first + 64u * step, args.width - 1u);
+            values[step] = x[start + col] * factor * weights[col];
+        }
+        for (var step = 0u; step < ROW_AHEAD; step++) {
+            if first + 64u * step < args.width {
+                out[start + first + 64u * step] = values[step];
+            }
+        }
     }
 }
