@@ -1,10 +1,10 @@
 """Hold an NVIDIA GPU to the CPU's bits, and measure it against its targets.
 
-    python gpu_check.py SCRATCH [STEP]...
+    python gpu_check.py SCRATCH [STEP]... [--device vulkan]
 
-The steps are kernels, digests, sharing, sanitizer, slice, crowding and full-shape; by default all run. They need numpy,
-PyTorch, compute-sanitizer, NVRTC on the library path and 30 GB in SCRATCH. full-shape also needs 25 GB in /dev/shm,
-and judges its targets only on a card that holds K3's trunk.
+The steps are kernels, digests, sharing, slice and dispatching, and for CUDA also cards, sanitizer, crowding and
+full-shape; by default all run. They need numpy, PyTorch, compute-sanitizer, NVRTC on the library path and 30 GB in
+SCRATCH. full-shape also needs 25 GB in /dev/shm, and judges its targets only on a card that holds K3's trunk.
 The exit status is 1 if a check fails or a target is missed.
 """
 
@@ -42,15 +42,14 @@ def noise(tokens: int) -> list[str]:
     return ["--prompt-ids", ",".join(str(33 + (at * at + at // 40) % 90) for at in range(tokens)), "--ignore-eos"]
 
 
-def on_card(arm: str) -> str:
-    return arm if "--device" in arm else f"--device=cuda {arm}"
-
-
 class Check:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
         self.scratch: Path = args.scratch
         self.passed = True
+        self.is_cuda = args.device == "cuda"
+        self.card = f"--device={args.device}"
+        self.cpu = ["--device=cpu", f"--subnormals={'keep' if self.is_cuda else 'flush'}"]
 
     def judge(self, holds: bool, text: str) -> None:
         print("ok    " if holds else "FAILED", text, flush=True)
@@ -75,22 +74,26 @@ class Check:
     def same_bits(self, name: str, common: Flags, settings: Flags = (), shares: Sequence[float] = ()) -> None:
         """Also with the least GPU memory that works, plus each of these shares of the weights."""
         model = common[:2]
-        plan = self.deltafin("plan", [*model, "--device=cuda", *ASSUMED])
+        plan = self.deltafin("plan", [*model, self.card, *ASSUMED])
         budgets = [f"--gpu-memory={int(plan['gpu_memory']['floor'] + share * plan['disk'])}" for share in shares]
-        arms = ["--device=cpu --drafter=off", *(on_card(arm) for arm in ["", *settings, *budgets])]
+        arms = [" ".join([*self.cpu, "--drafter=off"])]
+        arms += [arm if "--device" in arm else f"{self.card} {arm}" for arm in ["", *settings, *budgets]]
         with ThreadPoolExecutor(4) as pool:
             cpu, *others = pool.map(lambda arm: self.deltafin("run", [*common, "--threads=4", *arm.split()]), arms)
         for arm, run in zip(arms[1:], others, strict=True):
             if cpu and run:
-                holds = run["logits_digest"] == cpu["logits_digest"] and run["stats"]["device"] == "cuda"
+                holds = run["logits_digest"] == cpu["logits_digest"] and run["stats"]["device"] == self.args.device
                 holds &= "--draft-width" not in arm or run["stats"]["drafted"] > 0
                 self.judge(holds, f"{name} {arm}: {run['logits_digest'][:12]}")
 
     def kernels(self) -> None:
-        tests = subprocess.run(shlex.split(self.args.kernel_tests), env={**os.environ, "DELTAFIN_TEST_GPU": "1"})
+        switch = "DELTAFIN_TEST_GPU" if self.is_cuda else "DELTAFIN_TEST_PORTABLE"
+        tests = subprocess.run(shlex.split(self.args.kernel_tests), env={**os.environ, switch: "1"})
         self.judge(tests.returncode == 0, "each operation gives the scalar code's bits")
-        self.judge(subprocess.run(shlex.split(self.args.kernel_bench)).returncode == 0, "the products' targets")
-        time_pytorch()
+        bench = [*shlex.split(self.args.kernel_bench), *([] if self.is_cuda else ["portable"])]
+        self.judge(subprocess.run(bench).returncode == 0, "the products' targets")
+        if self.is_cuda:
+            time_pytorch()
 
     def digests(self) -> None:
         settings = ["--prefill-chunk=19", "--expert-cache=0", "--drafter=lookup --draft-width=9"]
@@ -105,20 +108,20 @@ class Check:
         drafters = [f"--drafter={drafter} --draft-width=5" for drafter in ("lookup", "dspark", "text")]
         self.same_bits("k3-mini", MINI_CHAT, drafters, [0.6, 1.5, 4])
         self.same_bits("k3-mini, int8", [*MINI_CHAT, "--spine=int8"])
-        for first, second in [("cpu", "cuda"), ("cuda", "cpu")]:
-            flags = [*MINI_CHAT[:-1], f"{first}: {MINI_CHAT[-1] * 60}", "--state-disk", "1G", "--device"]
-            cold, warm = (self.deltafin("run", [*flags, device]) for device in (first, second))
+        for first, second in [(self.cpu, [self.card]), ([self.card], self.cpu)]:
+            flags = [*MINI_CHAT[:-1], f"{first}: {MINI_CHAT[-1] * 60}", "--state-disk", "1G"]
+            cold, warm = (self.deltafin("run", [*flags, *device]) for device in (first, second))
             holds = warm["stats"]["cached_tokens"] > 0 and warm["logits_digest"] == cold["logits_digest"]
-            self.judge(holds, f"a prefix saved on {first} resumes on {second}")
+            self.judge(holds, f"a prefix saved with {first[0]} resumes with {second[0]}")
 
     def sharing(self) -> None:
         """A long prompt crosses the smallest card in one pass, and requests share passes with the CPU's answers."""
         flags = ["--model", "k3-mini", *noise(3000), "--max-new=8", "--drafter=dspark"]
-        plan = self.deltafin("plan", [*flags[:2], "--context=3100", "--device=cuda", *ASSUMED])
+        plan = self.deltafin("plan", [*flags[:2], "--context=3100", self.card, *ASSUMED])
         smallest = ["--context=3100", f"--gpu-memory={plan['gpu_memory']['floor']}"]
-        cpu = self.deltafin("run", [*flags, "--device=cpu"])
+        cpu = self.deltafin("run", [*flags, *self.cpu])
         for arm in ([], smallest):
-            if run := self.deltafin("run", [*flags, "--device=cuda", *arm]):
+            if run := self.deltafin("run", [*flags, self.card, *arm]):
                 holds = run["logits_digest"] == cpu["logits_digest"] and run["stats"]["prefill"]["passes"] == 1
                 self.judge(holds, f"3,000 tokens in {run['stats']['prefill']['passes']} passes {arm}")
 
@@ -137,9 +140,9 @@ class Check:
                 results = map(json.loads, Path(root, "out").read_text().splitlines())
                 return {result["custom_id"]: result["response"]["body"]["choices"] for result in results}
 
-        alone = answers(["--device=cpu", "--parallel=1", "--drafter=off", "--threads=4"])
+        alone = answers([*self.cpu, "--parallel=1", "--drafter=off", "--threads=4"])
         for arm in (["--draft-width=3"], [*smallest, "--parallel=24"]):
-            self.judge(answers(["--device=cuda", *arm]) == alone, f"24 requests at once {arm}")
+            self.judge(answers([self.card, *arm]) == alone, f"24 requests at once {arm}")
 
     def cards(self) -> None:
         """One card that is opened twice stands in for two, which says nothing of speed."""
@@ -168,13 +171,23 @@ class Check:
         model = ["--model", self.make("slice", "make_slice.py", "--experts 64")]
         common = [*model, *noise(70), "--max-new=8", "--context=2048"]
         self.same_bits("the slice", common, ["--gpu-memory=3G --memory=6G"], [0.3, 0.7])
-        if report := self.deltafin("benchmark", [*model, "--device=cuda", "--max-new=128"]):
+        if report := self.deltafin("benchmark", [*model, self.card, "--max-new=128"]):
             figures = report["arms"][0]["figures"]
             decode, prompt = figures["decode_tokens_per_second"], figures["prompt_tokens_per_second"]["median"]
             slower = decode["bound"] / decode["median"]
-            self.judge(
-                slower <= 2, f"the slice: {decode['median']:.1f} tokens/s, {slower:.2f}x its floor; prompt {prompt:.0f}"
-            )
+            text = f"the slice: {decode['median']:.1f} tokens/s, {slower:.2f}x its floor; prompt {prompt:.0f}"
+            if self.is_cuda:
+                self.judge(slower <= 2, text)
+            else:
+                print(text)
+
+    def dispatching(self) -> None:
+        """K3's layers and choices at widths that take no time, so that a token is all dispatches and waits."""
+        model = self.make("narrow", "make_k3.py", f"--layers {23 * 'KKKM'}M --block 12 --experts 24 --top-k 16")
+        flags = ["--model", model, *noise(8), "--max-new=40", "--drafter=off", self.card]
+        if run := self.deltafin("run", flags):
+            seconds = run["stats"]["decode"]["seconds"] / run["stats"]["decode"]["passes"]
+            self.judge(seconds < 0.1, f"dispatching takes at most {seconds:.3f} s a token")
 
     def crowding(self) -> None:
         """Another program takes the card's free memory from under a server, and gives it back."""
@@ -263,9 +276,12 @@ STEPS: dict[str, Callable[[Check], None]] = {
     "kernels": Check.kernels,
     "digests": Check.digests,
     "sharing": Check.sharing,
+    "slice": Check.slice,
+    "dispatching": Check.dispatching,
+}
+CUDA_STEPS: dict[str, Callable[[Check], None]] = {
     "cards": Check.cards,
     "sanitizer": Check.sanitizer,
-    "slice": Check.slice,
     "crowding": Check.crowding,
     "full-shape": Check.full_shape,
 }
@@ -275,16 +291,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("scratch", type=Path, help="a folder for test models, which are kept for the next run")
     parser.add_argument("steps", nargs="*", metavar="step")
+    parser.add_argument("--device", choices=["cuda", "vulkan"], default="cuda")
     parser.add_argument("--deltafin", default=CARGO.format("run") + " --", help="the command, if built elsewhere")
     parser.add_argument("--kernel-tests", default=CARGO.format("test") + " -p deltafin-kernels", help="likewise")
-    parser.add_argument("--kernel-bench", default=CARGO.format("bench").replace("--release", "--bench gpu"))
-    args = parser.parse_args()
-    if unknown := set(args.steps) - set(STEPS):
+    parser.add_argument("--kernel-bench", default=CARGO.format("bench").replace("--release", "--bench gpu") + " --")
+    args = parser.parse_intermixed_args()
+    steps = STEPS | (CUDA_STEPS if args.device == "cuda" else {})
+    if unknown := set(args.steps) - set(steps):
         parser.error(f"unknown step {unknown.pop()!r}")
     check = Check(args)
     check.scratch.mkdir(parents=True, exist_ok=True)
-    for step in args.steps or STEPS:
-        STEPS[step](check)
+    for step in args.steps or steps:
+        steps[step](check)
     shutil.rmtree(check.scratch / "root" / "state", ignore_errors=True)
     sys.exit(not check.passed)
 

@@ -54,8 +54,6 @@ WORKSTATION = Machine((9, 9, 9, 9), 94, 56)
 GAMING_PC = Machine((14, 7), 22, 88)
 RIGS = {
     "workstation": Rig(WORKSTATION, 512, 32),
-    # The same memory in all, for a card of 80 GB.
-    "workstation-80gb": Rig(Machine((9, 9, 9, 9), 76, 74), 512, 32),
     "workstation-long": Rig(WORKSTATION, 6769, 2),
     # No drafter fills a block from noise, so a prompt's chunks stand in for verify blocks.
     "workstation-8": Rig(WORKSTATION, 64, 1, "--prefill-chunk=8 --state-memory=0"),
@@ -77,11 +75,14 @@ def uneven_router() -> NDArray[np.uint16]:
 
 
 class Bench:
-    def __init__(self, deltafin: str, scratch: Path, layers: int, flags: str) -> None:
-        self.flags = flags.split()
-        self.deltafin = deltafin
-        self.layers = layers
-        self.base = scratch / f"rig-{layers}"
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.flags: list[str] = args.flags.split()
+        self.deltafin: str = args.deltafin
+        self.layers: int = args.layers
+        self.device: str = args.device
+        self.most_card: int = args.card
+        self.drive_factor: float = args.drive_factor
+        self.base: Path = args.scratch / f"rig-{self.layers}"
         self.model = self.base / "model"
         self.drives = [self.model / "k3-experts", *(self.base / f"drive-{index}" for index in (1, 2, 3))]
         self.expert = self.drives[0] / "L1-E0.bin"
@@ -120,13 +121,16 @@ class Bench:
         def budget(gib: int) -> int:
             return int(1024 * (FIXED_GIB + (gib - FIXED_GIB) * self.layers / LAYERS))
 
-        device = ["--device=cuda", f"--gpu-memory={budget(machine.card)}M"] if machine.card else ["--device=cpu"]
+        card = min(machine.card, self.most_card)
+        host = machine.host + machine.card - card
+        processor = ["--device=cpu", *(["--subnormals=flush"] if self.device == "vulkan" else [])]
+        device = [f"--device={self.device}", f"--gpu-memory={budget(card)}M"] if card else processor
         flags = [f"--model={self.model}", f"--model-root={self.base}/root", "--state-disk=0", *device]
-        return [*flags, f"--memory={budget(machine.host)}M", *machine.flags.split(), *self.flags]
+        return [*flags, f"--memory={budget(host)}M", *machine.flags.split(), *self.flags]
 
     def run(self, name: str) -> dict[str, Any] | None:
         rig = RIGS[name]
-        speeds = rig.machine.drives
+        speeds = [self.drive_factor * speed for speed in rig.machine.drives]
         env = {
             "LD_PRELOAD": str(self.base / "fast_drives.so"),
             "FAST_DRIVES": ",".join(f"{drive}={speed}" for drive, speed in zip(self.drives, speeds, strict=False)),
@@ -177,12 +181,15 @@ def main() -> None:
     parser.add_argument("rigs", nargs="*", metavar="rig", help=f"of {', '.join(RIGS)}; by default all")
     parser.add_argument("--scratch", type=Path, default=Path("/dev/shm"), help="a tmpfs with 10 GB to spare")
     parser.add_argument("--layers", type=int, default=LAYERS, help="fewer, and memory in proportion, for a quick look")
+    parser.add_argument("--device", choices=["cuda", "vulkan"], default="cuda")
+    parser.add_argument("--card", type=int, default=94, help="GiB; 76 for an 80 GB card. The host gets what it lacks")
+    parser.add_argument("--drive-factor", type=float, default=1, help="100 shows what the rest of the machine allows")
     parser.add_argument("--flags", default="", help="for the program, as in --flags='--threads 8'")
     parser.add_argument("--plan", action="store_true", help="also print what `deltafin plan` predicts")
     args = parser.parse_intermixed_args()
     if unknown := set(args.rigs) - set(RIGS):
         parser.error(f"unknown rig {unknown.pop()!r}")
-    bench = Bench(args.deltafin, args.scratch, args.layers, args.flags)
+    bench = Bench(args)
     bench.prepare()
     digests: dict[tuple[int, int], str] = {}
     passed = True

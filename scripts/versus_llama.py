@@ -31,17 +31,19 @@ def run(command: list[str]) -> Any:
 
 def measure(args: argparse.Namespace, flags: list[str]) -> dict[str, Any]:
     threads, prompt, new = str(os.cpu_count()), str(args.prompt_tokens), str(args.max_new)
-    ours = [args.deltafin, "benchmark", "--json", "--repeats=1", "--threads", threads, *flags]
+    builds = {"deltafin": args.deltafin} | ({"earlier": args.earlier} if args.earlier else {})
+    ours = ["benchmark", "--json", "--repeats=1", "--threads", threads, *flags]
     ours += ["--prompt-tokens", prompt, "--max-new", new]
     peer = [*shlex.split(args.llama_bench), "-o", "json", "-r", "1", "-t", threads, "-m", args.gguf]
     peer += ["-p", prompt, "-n", new, *shlex.split(args.llama_flags)]
     runs: dict[str, list[float]] = {}
     for _ in range(args.repeats):
-        figures = run(ours)["arms"][0]["figures"]
+        figures = {who: run([program, *ours])["arms"][0]["figures"] for who, program in builds.items()}
         print(json.dumps(figures), file=sys.stderr)
         for phase, theirs in zip(PHASES, run(peer), strict=True):
-            figure = figures[f"{phase}_tokens_per_second"]
-            speeds = {"deltafin": figure["median"], "bound": figure["bound"], "llama.cpp": theirs["avg_ts"]}
+            key = f"{phase}_tokens_per_second"
+            speeds = {who: own[key]["median"] for who, own in figures.items()}
+            speeds |= {"bound": figures["deltafin"][key]["bound"], "llama.cpp": theirs["avg_ts"]}
             for who, speed in speeds.items():
                 runs.setdefault(f"{phase} {who}", []).append(round(speed, 2))
     return runs
@@ -80,6 +82,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("name", nargs="?")
     parser.add_argument("--deltafin", default="deltafin")
+    parser.add_argument("--earlier", help="an earlier build, to run in turn as well")
     parser.add_argument("--llama-bench", default="llama-bench", help="the command, which may start with a wrapper")
     parser.add_argument("--llama-flags", default="")
     parser.add_argument("--gguf")

@@ -51,8 +51,14 @@ fn portable() -> Option<Card> {
     Some(Card { name: adapter.name, device, finish, copy, experts_target: 0.35 })
 }
 
+/// With as many calls at a time as take 20 ms, since starting and waiting take a Vulkan device several tenths of one.
 fn seconds(card: &Card, work: impl Fn(usize)) -> f64 {
-    seconds_of(card, 2 * COPIES, work)
+    let rough = seconds_of(card, 1, &work);
+    if rough > 0.02 {
+        return rough;
+    }
+    let calls = |seconds: f64| ((0.02 / seconds) as usize).max(1);
+    seconds_of(card, calls(seconds_of(card, calls(rough), &work)), work)
 }
 
 /// The median seconds of one call, of several that are queued together.
@@ -156,8 +162,7 @@ fn main() -> ExitCode {
     for (rows, len) in [1, 8, 512].into_iter().flat_map(|rows| [4096, 32_768, 65_536].map(|len| (rows, len))) {
         let queries = inputs(rows, 96 * 576);
         let attention = Attention { pages: &pages, len, key: 0..576, value: 0..512, scale: 0.07, causal: true };
-        let calls = if rows > 8 { 1 } else { 2 * COPIES };
-        let time = seconds_of(&card, calls, |_| drop(device.attend(&queries, &attention).expect("attention")));
+        let time = seconds(&card, |_| drop(device.attend(&queries, &attention).expect("attention")));
         let operations = 2 * rows * 96 * (len - rows / 2) * (576 + 512);
         report(&format!("attention, {rows} x {len}"), time, 4 * 576 * len as u64, operations, 0.0);
     }

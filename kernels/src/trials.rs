@@ -94,7 +94,7 @@ impl Maker<'_> {
         let ragged = [Format::F32, Format::Bf16, Format::Int8].map(|format| (format, 21, 37));
         for (format, rows, cols) in FORMATS.map(|format| (format, 259, 160)).into_iter().chain(ragged) {
             let matrix = self.matrix(format, rows, cols)?;
-            for tokens in [1, 6, 35] {
+            for tokens in [1, 6, 35, 131] {
                 results.push(self.device.linear(&matrix, &self.buffer(tokens, cols)?)?);
             }
             results.push(self.device.embed(&matrix, &[20, 0, 1])?);

@@ -115,6 +115,11 @@ pub(crate) trait Card: Device + Sized {
 
     fn project_on_card(&self, weights: &[&Matrix], x: &Buffer) -> Result<Vec<Buffer>>;
 
+    /// Sets the card to work on what it has only recorded so far.
+    fn start(&self) -> Result<()> {
+        Ok(())
+    }
+
     fn experts_on_card(
         &self,
         experts: &[&ExpertRows],

@@ -11,6 +11,9 @@ const SIDE: usize = 2048;
 /// More than the processor's caches hold.
 const LARGE_BYTES: usize = 256 << 20;
 const TOKENS: usize = 16;
+const ROUNDS: usize = 3;
+/// Of one round.
+const UPLOADS: usize = 4;
 
 /// In bytes and operations a second, as measured.
 #[derive(Clone, Copy, Debug)]
@@ -40,8 +43,8 @@ impl Rates {
     }
 }
 
-fn best_rate(amount: u64, work: impl Fn() -> Result<()>) -> Result<f64> {
-    (0..3).try_fold(0.0, |best: f64, _| {
+fn best_rate(amount: u64, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
+    (0..ROUNDS).try_fold(0.0, |best: f64, _| {
         let start = Instant::now();
         work().map(|()| best.max(amount as f64 / start.elapsed().as_secs_f64()))
     })
@@ -57,16 +60,19 @@ pub(crate) fn rates(card: &impl Card) -> Result<Rates> {
         let rows = len / format.bytes(SIDE);
         Matrix::new(format, rows, SIDE, bytes.slice(..len), vec![120; rows * format.scale_bytes(SIDE)].into())
     };
-    let small = card.settle(matrix(Format::Bf16, 2 * SIDE * SIDE), false)?;
+    // Each is uploaded once, since a card's cache may keep what it has read of the host's memory.
+    let pinned = (0..ROUNDS * UPLOADS).map(|_| card.settle(matrix(Format::Bf16, 2 * SIDE * SIDE), false));
+    let pinned = pinned.collect::<Result<Vec<_>>>()?;
+    let (small, mut unsent) = (&pinned[0], pinned.iter());
     let multiply =
         |matrix: &Matrix, tokens| card.processor().linears(&[matrix], &Buffer::zeros(tokens, SIDE)).map(drop);
     let reading = |matrix: Matrix| best_rate(matrix.bytes(), || multiply(&matrix, 1));
-    let upload = || card.carry(&[&small; 4]);
+    let upload = || card.carry(&Vec::from_iter(unsent.by_ref().take(UPLOADS)));
     let rates = Rates {
-        upload: best_rate(4 * small.bytes(), upload)?,
+        upload: best_rate(UPLOADS as u64 * small.bytes(), upload)?,
         processor_bytes: reading(matrix(Format::Bf16, LARGE_BYTES))?,
         processor_expert_bytes: reading(matrix(Format::Mxfp4, LARGE_BYTES))?,
-        processor_operations: best_rate((2 * SIDE * SIDE * TOKENS) as u64, || multiply(&small, TOKENS))?,
+        processor_operations: best_rate((2 * SIDE * SIDE * TOKENS) as u64, || multiply(small, TOKENS))?,
     };
     card.helpers().iter().try_for_each(|helper| self::rates(helper).map(drop))?;
     Ok(*card.pace().rates.get_or_init(|| rates))

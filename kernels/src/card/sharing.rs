@@ -158,6 +158,9 @@ pub(crate) trait Sharing: Card {
         let share = |worker| share_of(worker, &workers, weights.iter().copied());
         let on_host = self.to_host(x)?;
         let mut from_card = self.project_on_card(&share(Worker::Card(0)), x)?.into_iter();
+        if workers.contains(&Worker::Card(0)) {
+            self.start()?;
+        }
         let own = share(Worker::Processor);
         let mut from_processor =
             self.on_processor(&[(own.clone(), x.rows())], || self.processor().linears(&own, &on_host))?.into_iter();

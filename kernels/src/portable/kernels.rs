@@ -54,6 +54,8 @@ kernels! {
     Widen: "mxfp4" "formats" "widen",
     AnyProduct: "mxfp4" "formats" "product" "product_any",
     Experts: "mxfp4" "product_experts",
+    Panel: "mxfp4" "formats" "panel",
+    PanelProduct: "product_panels",
     Scale: "scale",
     Add: "add",
     Gate: "gate",

@@ -1,12 +1,13 @@
 //! The card's memory within a budget, and the host's as far as the card may read it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::panic::RefUnwindSafe;
 use std::sync::{Arc, Mutex, Weak};
 
 use bytes::Bytes;
 
 use super::Result;
+use super::bus::{Arrival, CopyEngine};
 use super::native::{Native, PAGE, Resident};
 use crate::DeviceError;
 use crate::card::{CardMemory, lock, out_of_memory};
@@ -29,6 +30,11 @@ pub fn largest_buffer(limits: &wgpu::Limits) -> u64 {
     limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31) - PAGE as u64
 }
 
+/// In steps of a sixteenth, so that blocks are used again.
+pub fn reusable_size(bytes: usize) -> usize {
+    bytes.next_multiple_of((bytes.next_power_of_two() / 32).max(BINDING_ALIGNMENT as usize))
+}
+
 /// What a kernel is given.
 #[derive(Clone)]
 pub struct Span {
@@ -39,11 +45,13 @@ pub struct Span {
     pub lead: usize,
     /// The host's bytes, which must stay as they are until the kernel has run.
     pub lease: Bytes,
+    /// The upload that a kernel must wait for.
+    pub arrival: Option<Arc<Arrival>>,
 }
 
 impl Span {
     pub fn whole(buffer: &wgpu::Buffer) -> Self {
-        Self { buffer: buffer.clone(), offset: 0, size: buffer.size(), lead: 0, lease: Bytes::new() }
+        Self { buffer: buffer.clone(), offset: 0, size: buffer.size(), lead: 0, lease: Bytes::new(), arrival: None }
     }
 
     /// Whether the next one's leased bytes follow this one's.
@@ -55,6 +63,7 @@ impl Span {
 /// Kernels run in order, so it may be dropped as soon as its last one has been recorded.
 pub struct Block {
     buffer: wgpu::Buffer,
+    is_for_uploads: bool,
     home: Arc<Memory>,
 }
 
@@ -72,6 +81,9 @@ impl Drop for Block {
     fn drop(&mut self) {
         let (mut pool, size) = (lock(&self.home.pool), self.buffer.size());
         pool.used -= size;
+        if self.is_for_uploads {
+            return pool.for_uploads.push_back(self.buffer.clone());
+        }
         if pool.idle_bytes + size > MOST_IDLE_BYTES {
             pool.trim();
         }
@@ -86,12 +98,25 @@ struct Pool {
     /// By size.
     idle: BTreeMap<u64, Vec<wgpu::Buffer>>,
     idle_bytes: u64,
+    /// Idle blocks of the copy engine, the longest unused first. They are slow to make, so they go one by one.
+    for_uploads: VecDeque<wgpu::Buffer>,
 }
 
 impl Pool {
     fn trim(&mut self) {
         self.idle.clear();
         self.idle_bytes = 0;
+    }
+
+    /// Lets go of idle blocks until all are within so many bytes.
+    fn shrink_to(&mut self, bytes: u64) {
+        let mut spare: u64 = self.for_uploads.iter().map(wgpu::Buffer::size).sum();
+        if self.used + self.idle_bytes + spare > bytes {
+            self.trim();
+        }
+        while let Some(oldest) = self.for_uploads.pop_front_if(|_| self.used + spare > bytes) {
+            spare -= oldest.size();
+        }
     }
 }
 
@@ -133,7 +158,7 @@ impl Memory {
     }
 
     pub fn trim(&self) {
-        lock(&self.pool).trim();
+        lock(&self.pool).shrink_to(0);
     }
 
     pub fn imports_freely(&self) -> bool {
@@ -158,15 +183,30 @@ impl Memory {
                 buffer
             }
             None => {
-                if pool.used + pool.idle_bytes + size > self.budget {
-                    pool.trim();
-                }
+                pool.shrink_to(self.budget - size);
                 self.create(size, wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC)
-                    .inspect_err(|_| pool.trim())?
+                    .inspect_err(|_| pool.shrink_to(0))?
             }
         };
         pool.used += size;
-        Ok(Block { buffer, home: self.clone() })
+        Ok(Block { buffer, is_for_uploads: false, home: self.clone() })
+    }
+
+    /// One of the engine's, if there is room.
+    pub fn block_for_upload(self: &Arc<Self>, bytes: usize, engine: &dyn CopyEngine) -> Option<Block> {
+        let (size, mut pool) = (reusable_size(bytes) as u64, lock(&self.pool));
+        if size > self.largest || pool.used + size > self.budget {
+            return None;
+        }
+        let buffer = match pool.for_uploads.iter().rposition(|idle| idle.size() == size) {
+            Some(at) => pool.for_uploads.remove(at)?,
+            None => {
+                pool.shrink_to(self.budget - size);
+                engine.buffer(size)?
+            }
+        };
+        pool.used += size;
+        Some(Block { buffer, is_for_uploads: true, home: self.clone() })
     }
 
     /// Outside the budget.
@@ -208,6 +248,7 @@ impl Memory {
             size: end - offset,
             lead: (first - offset) as usize,
             lease: bytes.clone(),
+            arrival: None,
         })
     }
 }

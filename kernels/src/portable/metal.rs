@@ -13,6 +13,7 @@ use objc2_metal::{
 };
 use wgpu::hal::api::Metal;
 
+use super::bus::CopyEngine;
 use super::kernels::Translated;
 use super::memory::{Owner, buffer_descriptor};
 use super::{Adapter, Result, msl};
@@ -91,6 +92,11 @@ impl Native {
         };
         std::thread::Builder::new().name("residency".into()).spawn(renew).map_err(|cause| failed(&cause))?;
         Ok((device, queue, Self { set, imports_freely: true }))
+    }
+
+    /// A Mac's kernels read the host's memory where it is.
+    pub fn copy_engine(&self, _: &wgpu::Device) -> Option<Box<dyn CopyEngine>> {
+        None
     }
 
     pub fn code(&self, kernel: &Translated) -> wgpu::ShaderModuleDescriptorPassthrough<'static> {

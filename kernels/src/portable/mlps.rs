@@ -41,7 +41,7 @@ struct Group {
 impl Group {
     fn locate(&mut self, span: &Span) -> [u32; 2] {
         let number = self.buffers.iter().position(|bound| bound.buffer == span.buffer).unwrap_or_else(|| {
-            self.buffers.push(Span::whole(&span.buffer));
+            self.buffers.push(Span { arrival: span.arrival.clone(), ..Span::whole(&span.buffer) });
             self.buffers.len() - 1
         });
         [number as u32, span.offset as u32 + span.lead as u32]
@@ -110,8 +110,9 @@ impl Portable {
             self.together(&small, activation, x, results)?;
         }
         self.side_by_side(&large, activation, x, results)?;
-        // The host may now go on to wait for the drives.
-        lock(&self.queue).submit()
+        // The host may now go on to wait for the drives. A card's own experts take it less time than a submission does.
+        let are_quick = !self.adapter.is_unified && large.is_empty() && experts.iter().all(|expert| expert.mlp.gate.is_on_card());
+        if are_quick { Ok(()) } else { lock(&self.queue).submit() }
     }
 
     fn activate(&self, activation: Activation, gates: &Buffer, ups: &Buffer) -> Result<()> {

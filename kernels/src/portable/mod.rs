@@ -8,6 +8,7 @@ mod adapter;
 mod amd_tests;
 mod attention;
 mod audit;
+mod bus;
 mod check;
 mod kda;
 mod kernels;
@@ -19,6 +20,7 @@ mod msl;
 #[cfg_attr(not(target_os = "macos"), path = "vulkan.rs")]
 mod native;
 mod operations;
+mod panels;
 mod products;
 mod queue;
 mod sparse;
@@ -26,6 +28,8 @@ mod sparse;
 mod spirv;
 #[cfg(test)]
 mod tests;
+#[cfg(not(target_os = "macos"))]
+mod transfer;
 mod weights;
 
 use std::sync::{Arc, Mutex};
@@ -39,6 +43,7 @@ pub use adapter::{Adapter, Api, skip_mesas_device_layer};
 use kernels::Kernel;
 use memory::{Block, Memory, Span};
 use queue::Queue;
+use weights::Stay;
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
@@ -54,6 +59,8 @@ pub struct Portable {
     /// Uploaded ahead of need: each source, and its copy.
     staged: Mutex<Vec<(Matrix, Matrix)>>,
     audit: Mutex<audit::Audit>,
+    /// Of a product that goes through panels. None are needed until the self-check has tried those on its small ones.
+    least_panel_results: usize,
 }
 
 /// As measured, in bytes and operations a second.
@@ -94,8 +101,9 @@ struct Rows {
 impl Portable {
     /// Fails unless every kernel gives the processor's bits. No more than `budget` bytes are ever allocated.
     pub fn open(adapter: &Adapter, budget: u64, isa: Option<Isa>, threads: Option<usize>) -> Result<Self> {
-        let device = Self::unchecked(adapter, budget, Cpu::with_subnormals(isa, threads, Subnormals::Flush)?)?;
+        let mut device = Self::unchecked(adapter, budget, Cpu::with_subnormals(isa, threads, Subnormals::Flush)?)?;
         device.check()?;
+        device.least_panel_results = panels::LEAST_RESULTS;
         device.memory.trim();
         Ok(device)
     }
@@ -110,12 +118,13 @@ impl Portable {
             queue: Mutex::new(queue),
             staged: Mutex::default(),
             audit: Mutex::default(),
+            least_panel_results: 0,
         })
     }
 
     /// Waits for all that has been recorded.
     pub fn finish(&self) -> Result<()> {
-        lock(&self.queue).read(&[]).map(drop)
+        lock(&self.queue).finish()
     }
 
     /// It takes about a second, and also teaches the device what to leave to the processor.
@@ -156,11 +165,12 @@ impl Portable {
         self.adapter.is_unified && self.memory.imports_freely()
     }
 
-    /// Staged weights give way to it.
+    /// Uploads give way to it: first those that are still being used, and then the staged ones.
     fn block(&self, bytes: usize) -> Result<Block> {
-        self.memory.block(bytes as u64).or_else(|_| {
+        let after_waiting = || self.finish().and_then(|()| self.memory.block(bytes as u64));
+        self.memory.block(bytes as u64).or_else(|_| after_waiting()).or_else(|_| {
             lock(&self.staged).clear();
-            self.memory.block(bytes as u64)
+            after_waiting()
         })
     }
 
@@ -219,19 +229,21 @@ impl Card for Portable {
     }
 
     fn carry(&self, matrices: &[&Matrix]) -> Result<()> {
-        matrices.iter().try_for_each(|matrix| self.placed(matrix, false).map(drop))?;
+        matrices.iter().try_for_each(|matrix| self.placed(matrix, Stay::Briefly).map(drop))?;
         self.finish()
     }
 
     fn blank(&self, rows: usize, width: usize) -> Result<Buffer> {
-        // In steps of a sixteenth, so that blocks are used again.
-        let bytes = 4 * rows * width;
-        let block = self.block(bytes.next_multiple_of((bytes.next_power_of_two() / 32).max(256)))?;
+        let block = self.block(memory::reusable_size(4 * rows * width))?;
         Ok(Buffer::sharing(Arc::new(block), rows, width))
     }
 
     fn project_on_card(&self, weights: &[&Matrix], x: &Buffer) -> Result<Vec<Buffer>> {
         weights.iter().map(|matrix| self.linear(&self.on_card(matrix)?, x)).collect()
+    }
+
+    fn start(&self) -> Result<()> {
+        lock(&self.queue).submit()
     }
 
     fn experts_on_card(

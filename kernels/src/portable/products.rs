@@ -3,10 +3,9 @@
 use std::ops::Range;
 
 use super::kernels::Kernel;
-use super::memory::{Span, WORD};
+use super::memory::Span;
 use super::weights::{Part, parts};
 use super::{Portable, Result, span};
-use crate::buffer::LANES;
 use crate::card::{Card, lock};
 use crate::{Buffer, Matrix};
 
@@ -34,9 +33,7 @@ impl Portable {
     /// Multiplies by some `rows` of the part, or by those of each batch.
     pub(super) fn multiply(&self, part: &Part, rows: Range<usize>, x: &Span, out: &Span, layout: Layout) -> Result<()> {
         let Layout { batches, batch_rows, tokens, inner, x_at, out_at, out_stride } = layout;
-        let is_even = part.cols.is_multiple_of(LANES)
-            && x_at.is_multiple_of(4)
-            && [part.values.lead, part.stride].iter().all(|bytes| bytes.is_multiple_of(WORD));
+        let is_even = part.is_even() && x_at.is_multiple_of(4);
         let (kernel, tile_rows, tile_tokens) = match tokens {
             _ if !is_even => (Kernel::AnyProduct, 4, 1),
             1 => (Kernel::Few(part.format, 1), 16, 1),
@@ -63,8 +60,12 @@ impl Portable {
     pub(super) fn product(&self, matrix: &Matrix, x: &Buffer, tokens: Range<usize>) -> Result<Buffer> {
         assert!(matrix.cols() == x.width() && tokens.end <= x.rows());
         let out = self.blank(tokens.len(), matrix.rows())?;
-        for first in (0..tokens.len()).step_by(MOST_TOKENS) {
-            for part in parts(matrix) {
+        for part in parts(matrix) {
+            if let Some(piece) = self.panel_piece(part, tokens.len()) {
+                self.multiply_panels(part, x, tokens.clone(), &out, piece)?;
+                continue;
+            }
+            for first in (0..tokens.len()).step_by(MOST_TOKENS) {
                 let layout = Layout {
                     batches: 1,
                     batch_rows: 0,

@@ -5,10 +5,10 @@ use std::num::NonZeroU64;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use bytes::Bytes;
 use memmap2::{MmapMut, MmapRaw};
 use wgpu::BufferUsages as Usage;
 
+use super::bus::Bus;
 use super::kernels::{Kernel, Pipeline};
 use super::memory::{Import, Memory, Span, WORD};
 use super::native::Native;
@@ -70,12 +70,15 @@ struct Batch {
     dispatches: Vec<Option<Dispatch>>,
     inbox_bytes: usize,
     operations: usize,
-    leases: Vec<Bytes>,
+    /// The spans with a lease or an arrival.
+    held: Vec<Span>,
     leased_bytes: usize,
 }
 
 pub struct Queue {
     memory: Arc<Memory>,
+    /// Before all that its copies and the kernels use, as dropping it waits for both.
+    bus: Option<Bus>,
     wgpu: wgpu::Queue,
     pipelines: Vec<Pipeline>,
     /// Of a submission.
@@ -83,7 +86,7 @@ pub struct Queue {
     batch: Batch,
     /// The first is the batch's.
     inboxes: VecDeque<Inbox>,
-    in_flight: VecDeque<(wgpu::SubmissionIndex, Vec<Bytes>)>,
+    in_flight: VecDeque<(wgpu::SubmissionIndex, Vec<Span>)>,
     outbox: wgpu::Buffer,
     /// The passes that have run, and those that were submitted. wgpu takes a failed Metal command buffer for a success.
     counter: wgpu::Buffer,
@@ -103,6 +106,7 @@ impl Queue {
         device.set_device_lost_callback(move |_, cause| drop(on_loss.set(format!("the device was lost ({cause})"))));
         let memory = Memory::new(device, native, budget);
         let queue = Self {
+            bus: memory.native.copy_engine(&memory.device).map(Bus::new),
             wgpu,
             pipelines: Vec::new(),
             most_operations: MOST_OPERATIONS,
@@ -131,6 +135,10 @@ impl Queue {
     /// In operations a second. Each piece that a product is cut into leaves a large card half idle at its end.
     pub fn note_speed(&mut self, speed: f64) {
         self.most_operations = MOST_OPERATIONS.max((SUBMISSION_SECONDS * speed) as usize);
+    }
+
+    pub fn has_bus(&self) -> bool {
+        self.bus.is_some()
     }
 
     pub fn has_run(&self, kernel: Kernel) -> bool {
@@ -191,10 +199,10 @@ impl Queue {
         Ok(())
     }
 
-    /// Keeps the host's bytes as they are until all that has been recorded has run.
+    /// Keeps their bytes as they are until all that has been recorded has run.
     pub fn hold(&mut self, spans: &[&Span]) {
-        for span in spans.iter().filter(|span| !span.lease.is_empty()) {
-            self.batch.leases.push(span.lease.clone());
+        for span in spans.iter().filter(|span| !span.lease.is_empty() || span.arrival.is_some()) {
+            self.batch.held.push((*span).clone());
             self.batch.leased_bytes += span.lease.len();
         }
     }
@@ -264,8 +272,12 @@ impl Queue {
             self.passes = self.passes.wrapping_add(1);
         }
         last(&mut encoder);
+        let awaited = batch.held.iter().filter_map(|span| Some(span.arrival.as_ref()?.ticket)).max();
+        if let Some((bus, ticket)) = self.bus.as_ref().zip(awaited) {
+            bus.engine.hold_back(&self.wgpu, ticket);
+        }
         let index = self.wgpu.submit([encoder.finish()]).ok_or_else(|| self.fail("it refused its work"))?;
-        self.in_flight.push_back((index, batch.leases));
+        self.in_flight.push_back((index, batch.held));
         self.inboxes.rotate_left(1);
         self.wait_until(BATCHES - 1)
     }
@@ -283,7 +295,29 @@ impl Queue {
             polled.map_err(|_| self.fail("the device was lost"))?.map_err(|cause| self.fail(cause))?;
             self.in_flight.drain(..=last);
         }
-        self.check()
+        self.await_upload(|_| 0)
+    }
+
+    /// Sleeps until the bus has done the upload with this ticket.
+    fn await_upload(&mut self, ticket: impl FnOnce(&Bus) -> u64) -> Result<()> {
+        self.check()?;
+        let caught_up = self.bus.as_mut().map_or(Ok(()), |bus| bus.catch_up(ticket(bus), PATIENCE));
+        caught_up.map_err(|cause| self.fail(cause))
+    }
+
+    /// Starts an upload beside the kernels, unless there is no engine or no room for that.
+    pub fn send(&mut self, sources: Vec<(Span, usize)>, are_resident: bool) -> Result<Option<Span>> {
+        self.await_upload(|bus| if are_resident { 0 } else { bus.overdue_ticket() })?;
+        let Some(bus) = &mut self.bus else { return Ok(None) };
+        let bytes = sources.iter().map(|(_, bytes)| bytes).sum();
+        let block = self.memory.block_for_upload(bytes, &*bus.engine);
+        block.map(|block| bus.send(block, sources, are_resident)).transpose().map_err(|cause| self.fail(cause))
+    }
+
+    /// Waits for all kernels and uploads.
+    pub fn finish(&mut self) -> Result<()> {
+        self.read(&[])?;
+        self.await_upload(Bus::last_ticket)
     }
 
     /// The first so many words of each block, one after another, once all that has been recorded is known to have run.

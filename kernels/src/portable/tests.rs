@@ -117,6 +117,45 @@ fn on_gpu_a_slab_is_read_in_place_at_any_offset_and_the_budget_holds() {
     assert!(device.zeros(1 << 12, 1 << 12).err().unwrap().to_string().contains("out of memory") && !device.is_lost());
 }
 
+#[test]
+#[ignore = "needs a Metal or Vulkan device"]
+fn on_gpu_panels_in_many_pieces_give_the_processors_bits() {
+    let (device, plain) = (device(), bf16(300, 416));
+    let values = Vec::from_iter((0..2100 * 416).map(|at| (at % 89) as f32 - 44.5));
+    lock(&device.queue).most_operations = 1 << 27;
+    for matrix in [device.pack(&plain).unwrap(), plain] {
+        let expected = device.cpu.linears(&[&matrix], &Buffer::from_values(values.clone(), 416)).unwrap();
+        let found = device.product(&device.on_card(&matrix).unwrap(), &device.upload(&values, 416).unwrap(), 7..2100);
+        assert!(device.download(&found.unwrap()).unwrap() == expected[0].values()[7 * 300..]);
+    }
+    assert!(lock(&device.queue).has_run(Kernel::PanelProduct));
+}
+
+#[cfg(not(target_os = "macos"))]
+#[test]
+#[ignore = "needs lavapipe or a card with a copy engine"]
+fn on_gpu_uploads_beside_the_kernels_give_the_same_bits_in_a_budget_that_holds_only_a_few() {
+    let adapter = Adapter { is_unified: false, ..Adapter::all(Api::OWN).unwrap().remove(0) };
+    let cpu = Cpu::with_subnormals(None, None, Subnormals::Flush).unwrap();
+    let device = Portable::unchecked(&adapter, 8 << 20, cpu).unwrap();
+    let matrices = Vec::from_iter((0..9).map(|index| device.settle(bf16(1100 + 50 * (index % 2), 512 + 16 * index), false).unwrap()));
+    let room = device.room();
+    let mut found = Vec::new();
+    for matrix in matrices.iter().cycle().take(30) {
+        let x = vec![0.25; matrix.cols()];
+        let on_card = device.on_card(matrix).unwrap();
+        let is_on_bus = weights::parts(&on_card)[0].values.arrival.is_some();
+        let product = device.linear(&on_card, &device.upload(&x, x.len()).unwrap()).unwrap();
+        found.push((product, device.cpu.linears(&[matrix], &Buffer::from_values(x, matrix.cols())).unwrap().remove(0), is_on_bus));
+    }
+    assert!(found.iter().filter(|(.., is_on_bus)| *is_on_bus).count() > 20);
+    for (product, expected, _) in found {
+        assert_eq!(device.download(&product).unwrap(), expected.values());
+    }
+    device.finish().unwrap();
+    assert_eq!(device.room(), room);
+}
+
 /// A dispatch, with its bindings before and after.
 pub struct Call {
     kernel: Kernel,

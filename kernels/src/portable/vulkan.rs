@@ -5,9 +5,11 @@ use std::ffi::{CStr, c_void};
 use ash::vk;
 use wgpu::hal::api::Vulkan;
 
+use super::bus::CopyEngine;
 use super::kernels::Translated;
 use super::memory::{Owner, buffer_descriptor};
 use super::spirv::{self, Controls};
+use super::transfer::{self, COMPUTE_FAMILY, TransferQueue};
 use super::{Adapter, Result};
 use crate::DeviceError;
 
@@ -77,6 +79,7 @@ pub fn free_memory(adapter: &wgpu::Adapter, is_unified: bool) -> u64 {
 struct Offer {
     controls: Controls,
     imports: bool,
+    transfer_family: Option<u32>,
 }
 
 fn offer(adapter: &wgpu::Adapter) -> Option<Offer> {
@@ -105,19 +108,23 @@ fn offer(adapter: &wgpu::Adapter) -> Option<Offer> {
             flushes: floats.shader_denorm_flush_to_zero_float32 == vk::TRUE,
             promises_fma: fma.widths[1] == vk::TRUE,
         };
-        Some(Offer { controls, imports: (1..=PAGE as u64).contains(&host.min_imported_host_pointer_alignment) })
+        let imports = (1..=PAGE as u64).contains(&host.min_imported_host_pointer_alignment);
+        // SAFETY: the handle is the adapter's.
+        let families = unsafe { instance.get_physical_device_queue_family_properties(raw.raw_physical_device()) };
+        Some(Offer { controls, imports, transfer_family: transfer::family(&families) })
     })
 }
 
 pub fn details(adapter: &wgpu::Adapter) -> Vec<(&'static str, String)> {
-    let Offer { controls, imports } = offer(adapter).unwrap_or_default();
-    vec![("arithmetic", format!("{controls:?}")), ("imports memory", imports.to_string())]
+    let Offer { controls, imports, transfer_family } = offer(adapter).unwrap_or_default();
+    vec![("arithmetic", format!("{controls:?}")), ("imports memory", imports.to_string()), ("copy engine", transfer_family.is_some().to_string())]
 }
 
 pub struct Native {
     offer: Offer,
     /// AMD's kernel driver walks every imported page at every submission.
     pub imports_freely: bool,
+    transfer_family: Option<u32>,
 }
 
 /// Vulkan keeps what it has allocated resident.
@@ -128,10 +135,18 @@ impl Native {
         let failed = |cause: &dyn std::fmt::Display| DeviceError(format!("can't open {}: {cause}", adapter.name));
         let offer = offer(&adapter.wgpu).ok_or_else(|| failed(&"it needs a driver for Vulkan 1.2 or later"))?;
         let descriptor = adapter.descriptor()?;
+        let imports_freely = offer.imports && adapter.wgpu.get_info().vendor != AMD;
+        // The software device stands in for a card in tests, with its one queue for both jobs.
+        let transfer_family = offer.transfer_family.or(adapter.is_software.then_some(COMPUTE_FAMILY));
+        let transfer_family = transfer_family.filter(|_| imports_freely && !adapter.is_unified);
         let mut fma = FmaFeatures::new([vk::FALSE, vk::TRUE, vk::FALSE]);
         let fma = &raw mut fma;
         let extend = move |arguments: wgpu::hal::vulkan::CreateDeviceCallbackArgs| {
             arguments.extensions.extend(offer.imports.then_some(ash::ext::external_memory_host::NAME));
+            if let Some(family) = transfer_family.filter(|&family| family != COMPUTE_FAMILY) {
+                let queue = vk::DeviceQueueCreateInfo::default().queue_family_index(family).queue_priorities(&[1.0]);
+                arguments.queue_create_infos.push(queue);
+            }
             if offer.controls.promises_fma {
                 arguments.extensions.push(FMA_EXTENSION);
                 // SAFETY: the features outlive the opening.
@@ -147,7 +162,13 @@ impl Native {
         // SAFETY: it was opened from this adapter, with these features.
         let (device, queue) =
             unsafe { adapter.wgpu.create_device_from_hal(open, &descriptor) }.map_err(|cause| failed(&cause))?;
-        Ok((device, queue, Self { offer, imports_freely: offer.imports && adapter.wgpu.get_info().vendor != AMD }))
+        Ok((device, queue, Self { offer, imports_freely, transfer_family }))
+    }
+
+    /// For the owner of wgpu's queue, who must use only one of the two at a time.
+    pub fn copy_engine(&self, device: &wgpu::Device) -> Option<Box<dyn CopyEngine>> {
+        // SAFETY: the device was opened with that queue, and wgpu asks for Vulkan 1.2's timeline semaphores.
+        unsafe { TransferQueue::open(device, self.transfer_family?) }.map(|queue| Box::new(queue) as _)
     }
 
     pub fn code(&self, kernel: &Translated) -> wgpu::ShaderModuleDescriptorPassthrough<'static> {
@@ -175,8 +196,7 @@ impl Native {
         if !self.offer.imports {
             return None;
         }
-        // SAFETY: the pages are the caller's duty. The callback frees the handles once wgpu has done with them, and only
-        // then lets go of the pages.
+        // SAFETY: the pages are the caller's duty.
         unsafe {
             let (instance, raw) = device
                 .as_hal::<Vulkan>()
@@ -188,9 +208,10 @@ impl Native {
                 .ok()?;
 
             let mut external = vk::ExternalMemoryBufferCreateInfo::default().handle_types(HOST);
-            let usage = vk::BufferUsageFlags::STORAGE_BUFFER;
+            let usage = vk::BufferUsageFlags::STORAGE_BUFFER | vk::BufferUsageFlags::TRANSFER_SRC;
+            let families = [COMPUTE_FAMILY, self.transfer_family.unwrap_or(COMPUTE_FAMILY)];
             let info = vk::BufferCreateInfo::default().size(len as u64).usage(usage).push_next(&mut external);
-            let buffer = raw.create_buffer(&info, None).ok()?;
+            let buffer = raw.create_buffer(&transfer::shared(info, &families), None).ok()?;
             let kinds = raw.get_buffer_memory_requirements(buffer).memory_type_bits & pages.memory_type_bits;
             let physical = device.as_hal::<Vulkan>()?.raw_physical_device();
             let all = instance.get_physical_device_memory_properties(physical);
@@ -204,23 +225,35 @@ impl Native {
                     let info = vk::MemoryAllocateInfo::default().allocation_size(len as u64).memory_type_index(kind);
                     raw.allocate_memory(&info.push_next(&mut import), None).ok()
                 });
-            let is_bound = memory.is_some_and(|memory| raw.bind_buffer_memory(buffer, memory, 0).is_ok());
-            let free = move || {
-                raw.destroy_buffer(buffer, None);
-                raw.free_memory(memory.unwrap_or_default(), None);
-                drop(owner);
-            };
-            if !is_bound {
-                free();
-                return None;
-            }
-            let buffer = wgpu::hal::vulkan::Buffer::from_raw_externally_owned(buffer, Box::new(free));
-            Some(
-                device.create_buffer_from_hal::<Vulkan>(
-                    buffer,
-                    &buffer_descriptor(len as u64, wgpu::BufferUsages::STORAGE),
-                ),
-            )
+            wrapped(device, raw, (buffer, memory), len as u64, owner)
         }
+    }
+}
+
+/// Hands a buffer and its memory to wgpu. They are freed once it has done with them, and only then is `owner` dropped.
+///
+/// # Safety
+/// Both must be new objects of this device that fit each other, for kernels to use `size` bytes of.
+pub unsafe fn wrapped(
+    device: &wgpu::Device,
+    raw: ash::Device,
+    (buffer, memory): (vk::Buffer, Option<vk::DeviceMemory>),
+    size: u64,
+    owner: Owner,
+) -> Option<wgpu::Buffer> {
+    // SAFETY: the caller's duty.
+    unsafe {
+        let is_bound = memory.is_some_and(|memory| raw.bind_buffer_memory(buffer, memory, 0).is_ok());
+        let free = move || {
+            raw.destroy_buffer(buffer, None);
+            raw.free_memory(memory.unwrap_or_default(), None);
+            drop(owner);
+        };
+        if !is_bound {
+            free();
+            return None;
+        }
+        let buffer = wgpu::hal::vulkan::Buffer::from_raw_externally_owned(buffer, Box::new(free));
+        Some(device.create_buffer_from_hal::<Vulkan>(buffer, &buffer_descriptor(size, wgpu::BufferUsages::STORAGE)))
     }
 }

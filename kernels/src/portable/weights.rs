@@ -10,6 +10,7 @@ use super::kernels::Kernel;
 use super::memory::{Block, Import, Span, WORD};
 use super::native::Resident;
 use super::{Portable, Result, len, span};
+use crate::buffer::LANES;
 use crate::card::{Card, CardMemory, SMALL_BYTES, Sharing, lock};
 use crate::{Buffer, Device, Format, Matrix, Mlp};
 
@@ -35,6 +36,12 @@ impl Part {
         Self { format: Format::F32, rows, cols, stride, scales: span(buffer), values, skipped: 0 }
     }
 
+    /// Whether its rows are whole steps of the lanes, and can be loaded in words.
+    pub fn is_even(&self) -> bool {
+        let are_aligned = [self.values.lead, self.stride].iter().all(|bytes| bytes.is_multiple_of(WORD));
+        self.cols > 0 && self.cols.is_multiple_of(LANES) && are_aligned
+    }
+
     /// `Weights` of `formats.wgsl`, for some of its own rows.
     pub fn arguments(&self, rows: Range<usize>) -> [usize; 8] {
         let scale_stride = self.format.scale_bytes(self.cols);
@@ -42,6 +49,18 @@ impl Part {
             (self.values.lead + rows.start * self.stride, self.scales.lead + rows.start * scale_stride);
         [self.format as usize, rows.len(), self.cols, values_at, self.stride, scales_at, scale_stride, self.skipped]
     }
+}
+
+/// How weights come to be where the kernels read them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stay {
+    /// In the host's memory if it is imported, and else as `Kept`.
+    InPlace,
+    Kept,
+    /// For the next operation.
+    Briefly,
+    /// Ahead of need, from weights that are resident anyway.
+    Staged,
 }
 
 #[derive(Default)]
@@ -84,37 +103,44 @@ fn padded_len(run: &Bytes) -> usize {
 
 impl Portable {
     /// These runs of bytes, one after another and each from a whole word.
-    fn place(&self, runs: &[Bytes], may_stay: bool, blocks: &mut Vec<Arc<Block>>) -> Result<Span> {
-        if let (true, [run]) = (may_stay, runs)
-            && let Some(span) = self.memory.find(run)
+    fn place(&self, runs: &[Bytes], stay: Stay, blocks: &mut Vec<Arc<Block>>) -> Result<Span> {
+        let sources = Vec::from_iter(runs.iter().map(|run| (self.memory.find(run), run)));
+        if let (Stay::InPlace, [(Some(span), _)]) = (stay, &sources[..]) {
+            return Ok(span.clone());
+        }
+        let bytes = runs.iter().map(padded_len).sum();
+        self.pace.note_upload(bytes as u64);
+        let imported = sources.iter().map(|(span, run)| Some((span.clone()?, padded_len(run)))).collect();
+        if let (Stay::Briefly | Stay::Staged, Some(imported)) = (stay, imported)
+            && let Some(span) = lock(&self.queue).send(imported, stay == Stay::Staged)?
         {
             return Ok(span);
         }
-        let block = self.block(runs.iter().map(padded_len).sum())?;
+        let block = self.block(bytes)?;
         let (out, mut at) = (block.span(), 0);
-        let sources = Vec::from_iter(runs.iter().map(|run| (run, self.memory.find(run))));
         // A barrier comes between two copies into one block, so neighbours go as one.
-        for neighbours in
-            sources.chunk_by(|(_, a), (_, b)| a.as_ref().zip(b.as_ref()).is_some_and(|(a, b)| a.runs_into(b)))
-        {
-            let bytes = neighbours.iter().map(|(run, _)| padded_len(run)).sum();
+        for neighbours in sources.chunk_by(|(a, _), (b, _)| a.as_ref().zip(b.as_ref()).is_some_and(|(a, b)| a.runs_into(b))) {
+            let bytes = neighbours.iter().map(|(_, run)| padded_len(run)).sum();
             let mut queue = lock(&self.queue);
-            match &Vec::from_iter(neighbours.iter().filter_map(|(_, span)| span.as_ref()))[..] {
+            match &Vec::from_iter(neighbours.iter().filter_map(|(span, _)| span.as_ref()))[..] {
                 [first, rest @ ..] => {
                     queue.carry(&out, at, &Span { size: (first.lead + bytes) as u64, ..(*first).clone() }, bytes)?;
                     queue.hold(rest);
                 }
-                [] => queue.write(&out, at, neighbours[0].0)?,
+                [] => queue.write(&out, at, neighbours[0].1)?,
             }
             at += bytes;
         }
-        self.pace.note_upload(at as u64);
         blocks.push(Arc::new(block));
         Ok(out)
     }
 
+    fn in_place_or(&self, stay: Stay) -> Stay {
+        if self.reads_in_place() { Stay::InPlace } else { stay }
+    }
+
     /// A copy of an expert that takes only one of a kernel's bindings. `None` for other MLPs, and if none is needed.
-    fn in_one_block(&self, mlp: &Mlp, is_kept: bool) -> Result<Option<Mlp>> {
+    fn in_one_block(&self, mlp: &Mlp, stay: Stay) -> Result<Option<Mlp>> {
         let matrices = [&mlp.gate, &mlp.up, &mlp.down];
         let mut runs = Vec::from_iter(matrices.iter().flat_map(|of| [of.values.clone(), of.scales.clone()]));
         let is_far = |matrix: &&Matrix| matrix.format == Format::Mxfp4 && self.bytes_to_upload(matrix) > 0;
@@ -123,8 +149,8 @@ impl Portable {
         }
         runs.sort_by_key(|run| run.as_ptr());
         let mut blocks = Vec::new();
-        let whole = self.place(&runs, false, &mut blocks)?;
-        let mut resident = Vec::from_iter(is_kept.then(|| self.memory.native.keep_resident(&whole.buffer)));
+        let whole = self.place(&runs, stay, &mut blocks)?;
+        let mut resident = Vec::from_iter((stay == Stay::Kept).then(|| self.memory.native.keep_resident(&whole.buffer)));
         let span_of = |own: &Bytes| {
             let before = runs.iter().take_while(|run| run.as_ptr_range() != own.as_ptr_range());
             Span { lead: before.map(padded_len).sum(), ..whole.clone() }
@@ -146,16 +172,16 @@ impl Portable {
     pub(super) fn mlp_on_card(&self, mlp: &Mlp) -> Result<Mlp> {
         let apart =
             || Ok(Mlp { gate: self.on_card(&mlp.gate)?, up: self.on_card(&mlp.up)?, down: self.on_card(&mlp.down)? });
-        self.in_one_block(mlp, false)?.map_or_else(apart, Ok)
+        self.in_one_block(mlp, Stay::Briefly)?.map_or_else(apart, Ok)
     }
 
     pub(super) fn kept_expert(&self, mlp: &Mlp) -> Result<Mlp> {
-        let kept = |matrix: &Matrix| self.kept(matrix, self.reads_in_place());
+        let kept = |matrix: &Matrix| self.kept(matrix, self.in_place_or(Stay::Kept));
         let apart = || Ok(Mlp { gate: kept(&mlp.gate)?, up: kept(&mlp.up)?, down: kept(&mlp.down)? });
-        self.in_one_block(mlp, true)?.map_or_else(apart, Ok)
+        self.in_one_block(mlp, Stay::Kept)?.map_or_else(apart, Ok)
     }
 
-    fn lay_out(&self, matrix: &Matrix, may_stay: bool) -> Result<Weights> {
+    fn lay_out(&self, matrix: &Matrix, stay: Stay) -> Result<Weights> {
         let (format, rows, cols) = (matrix.format, matrix.rows(), matrix.cols());
         let (stride, scale_stride) = (format.bytes(cols), format.scale_bytes(cols));
         let escapes = matrix.values.slice(rows * stride..);
@@ -167,10 +193,10 @@ impl Portable {
                 true => vec![matrix.values.slice(first * stride..end * stride + escapes.len())],
                 false => vec![matrix.values.slice(first * stride..end * stride), escapes.clone()],
             };
-            let values = self.place(&runs, may_stay, &mut weights.blocks)?;
+            let values = self.place(&runs, stay, &mut weights.blocks)?;
             let scales = match matrix.scales.slice(first * scale_stride..end * scale_stride) {
                 none if none.is_empty() => Span { lead: 0, lease: none, ..values.clone() },
-                scales => self.place(&[scales], may_stay, &mut weights.blocks)?,
+                scales => self.place(&[scales], stay, &mut weights.blocks)?,
             };
             let skipped = if escapes.is_empty() { 0 } else { (rows - end) * stride };
             weights.parts.push(Part { format, rows: first..end, cols, stride, values, scales, skipped });
@@ -178,8 +204,8 @@ impl Portable {
         Ok(weights)
     }
 
-    pub(super) fn placed(&self, matrix: &Matrix, may_stay: bool) -> Result<Matrix> {
-        Ok(matrix.moved_to(Arc::new(self.lay_out(matrix, may_stay)?), [0; 2]))
+    pub(super) fn placed(&self, matrix: &Matrix, stay: Stay) -> Result<Matrix> {
+        Ok(matrix.moved_to(Arc::new(self.lay_out(matrix, stay)?), [0; 2]))
     }
 
     pub(super) fn staged_copy(&self, matrix: &Matrix) -> Option<Matrix> {
@@ -190,24 +216,25 @@ impl Portable {
         if matrix.is_on_card() {
             return Ok(matrix.clone());
         }
-        self.staged_copy(matrix).map_or_else(|| self.placed(matrix, self.reads_in_place()), Ok)
+        self.staged_copy(matrix).map_or_else(|| self.placed(matrix, self.in_place_or(Stay::Briefly)), Ok)
     }
 
     pub(super) fn stage(&self, weights: &[&Matrix], bytes_before: u64, seconds: f64) -> Result<()> {
         lock(&self.staged).clear();
         self.upload_ahead(weights, bytes_before, seconds, |matrix| {
-            let copy = self.placed(matrix, false);
+            let copy = self.placed(matrix, Stay::Staged);
             Ok(copy.map(|copy| lock(&self.staged).push((matrix.clone(), copy))).is_ok())
         })?;
-        lock(&self.queue).submit()
+        // Without a copy engine the uploads are kernels.
+        if lock(&self.queue).has_bus() { Ok(()) } else { self.start() }
     }
 
     /// For as long as the result lives. A slab that the weights lie in goes with them.
-    fn kept(&self, matrix: &Matrix, may_stay: bool) -> Result<Matrix> {
+    fn kept(&self, matrix: &Matrix, stay: Stay) -> Result<Matrix> {
         if matrix.is_on_card() {
             return Ok(matrix.clone());
         }
-        let mut weights = self.lay_out(matrix, may_stay)?;
+        let mut weights = self.lay_out(matrix, stay)?;
         // What is read in place is resident with its import.
         weights.resident =
             weights.blocks.iter().map(|block| self.memory.native.keep_resident(&block.span().buffer)).collect();
@@ -230,7 +257,7 @@ impl Portable {
         if stays && matrix.bytes() > SMALL_BYTES && self.memory.imports_freely() {
             matrix = self.imported(matrix);
         }
-        if on_card { self.kept(&matrix, stays) } else { Ok(matrix) }
+        if on_card { self.kept(&matrix, if stays { Stay::InPlace } else { Stay::Kept }) } else { Ok(matrix) }
     }
 
     fn imported(&self, matrix: Matrix) -> Matrix {

@@ -35,6 +35,7 @@ inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); 
 template <class A, class B> auto min(A a, B b) { return a < b ? +a : +b; }
 template <class A, class B> auto max(A a, B b) { return a > b ? +a : +b; }
 template <class T> T __ldg(const T* at) { return *at; }
+inline unsigned __popc(unsigned x) { return __builtin_popcount(x); }
 inline unsigned atomicAdd(unsigned* at, unsigned value) { return std::exchange(*at, *at + value); }
 
 inline unsigned __brev(unsigned x) {
@@ -165,6 +166,14 @@ template <class T> T from_lane(unsigned mask, T value, unsigned lane) {
 
 template <class T> T __shfl_xor_sync(unsigned mask, T value, unsigned distance) {
     return from_lane(mask, value, threadIdx.x % 32 ^ distance);
+}
+
+template <class T> T __shfl_sync(unsigned mask, T value, unsigned lane) { return from_lane(mask, value, lane); }
+
+inline unsigned __ballot_sync(unsigned mask, bool holds) {
+    unsigned votes = unsigned(holds) << threadIdx.x % 32;
+    for (unsigned distance = 16; distance; distance /= 2) votes |= __shfl_xor_sync(mask, votes, distance);
+    return votes;
 }
 
 template <class T> T __shfl_down_sync(unsigned mask, T value, unsigned distance) {

@@ -107,6 +107,9 @@ fn each_row_has_the_bits_of_dense_attention_over_its_own_selection() {
         (16, 11, 32, 256, 262, 11),
         (7, 1, 16, 600, 1500, 9),
         (16, 32, 128, 300, 2100, 1),
+        (4, 1, 16, 5000, 9000, 2),
+        (4, 1, 16, 40, 1000, 10),
+        (4, 5, 16, 3, 500, 3),
     ] {
         let case = Case::new(&mut random, Shape { key, index_heads, index_key, count }, len, rows);
         case.assert_is_dense_over_the_selection(&devices);

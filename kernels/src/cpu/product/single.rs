@@ -7,10 +7,9 @@ use super::Product;
 use super::direct::{finish, multiply_step};
 use super::widen::{Row, STEP, Stored};
 use crate::Format;
-use crate::cpu::simd::Simd;
+use crate::cpu::simd::{PREFETCH_BYTES, Simd};
 
 const STREAMS: usize = 4;
-const PREFETCH_BYTES: usize = 2048;
 
 /// # Safety
 /// As for [`Product::compute_as`].
@@ -18,6 +17,8 @@ const PREFETCH_BYTES: usize = 2048;
 pub unsafe fn multiply<S: Simd, F: Stored>(simd: S, product: &Product, rows: Range<usize>) {
     let (weights, spacing) = (&product.weights, rows.len().div_ceil(STREAMS));
     let x = &product.x.lines.as_chunks::<1>().0.as_chunks().0[..weights.cols() / STEP];
+    let is_plain = matches!(F::FORMAT, Format::F32 | Format::Bf16);
+    let ahead = if is_plain { PREFETCH_BYTES } else { S::NARROW_PREFETCH_BYTES };
     for first in rows.start..rows.start + spacing {
         let mut streams: [Row; STREAMS] = Row::spaced(weights, first, spacing);
         let mut chains = [[simd.splat(0.0)]; STREAMS];
@@ -28,10 +29,10 @@ pub unsafe fn multiply<S: Simd, F: Stored>(simd: S, product: &Product, rows: Ran
         for run in runs {
             for row in &streams {
                 for line in 0..(unrolled * F::STEP_BYTES).div_ceil(64) {
-                    simd.prefetch(row.values.wrapping_add(PREFETCH_BYTES + 64 * line));
+                    simd.prefetch(row.values.wrapping_add(ahead + 64 * line));
                 }
                 if F::FORMAT == Format::Mxfp4 {
-                    simd.prefetch(row.scales.wrapping_add(PREFETCH_BYTES / F::STEP_BYTES));
+                    simd.prefetch(row.scales.wrapping_add(ahead / F::STEP_BYTES));
                 }
             }
             for (step, x) in run.iter().enumerate() {

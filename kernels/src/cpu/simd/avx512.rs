@@ -30,6 +30,7 @@ impl Simd for Avx512 {
     const MXFP4_ORDER: Order = [0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15];
     const PACKED_ORDER: Order = Avx2::BF16_ORDER;
     const ROOMY: bool = true;
+    const NARROW_PREFETCH_BYTES: usize = 2048;
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {

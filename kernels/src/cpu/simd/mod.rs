@@ -23,6 +23,9 @@ pub type Order = [usize; LANES];
 
 pub const IN_ORDER: Order = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];
 
+/// How far ahead the one-token product fetches. Four times as far costs an EPYC 7% on a small model.
+pub const PREFETCH_BYTES: usize = 512;
+
 /// A value of an implementing type is the proof that this processor has the instructions.
 pub trait Simd: Copy + Send + Sync {
     type Lanes: Copy;
@@ -32,6 +35,8 @@ pub trait Simd: Copy + Send + Sync {
     const PACKED_ORDER: Order = IN_ORDER;
     /// Whether the registers hold 32 sets of lanes rather than 8, which allows larger tiles.
     const ROOMY: bool = false;
+    /// [`PREFETCH_BYTES`] for weights of under two bytes.
+    const NARROW_PREFETCH_BYTES: usize = PREFETCH_BYTES;
 
     /// Compiles `work`, and all that is inlined into it, for this instruction set, as a function of its own.
     fn enter<R>(self, work: impl FnOnce() -> R) -> R;

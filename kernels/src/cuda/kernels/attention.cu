@@ -1,6 +1,10 @@
 // Softmax attention over a paged cache, for queries that are few or in small groups.
 
 constexpr int TILE_QUERIES = 4;
+// K3's.
+constexpr int STAGED_KEY_WIDTH = 576;
+// The loads that a thread has under way as it goes down a column.
+constexpr int VALUES_AHEAD = 32;
 
 struct Attention {
     const float* const* pages;
@@ -20,8 +24,8 @@ INLINE float2 merge(float2& mass, float2 page) {
 
 // A block has a few queries of one group, and a thread for each position of a page. It goes through all the pages, or, when
 // there are too few queries to fill the card, takes just one and leaves the merging to `attention_means`.
-KERNEL __launch_bounds__(PAGE_ROWS) attention_sums(Attention a) {
-    __shared__ float scores[TILE_QUERIES][PAGE_ROWS];
+KERNEL __launch_bounds__(PAGE_ROWS, 2) attention_sums(Attention a) {
+    __shared__ __align__(16) float scores[TILE_QUERIES][PAGE_ROWS];
     __shared__ float2 masses[TILE_QUERIES], factors[TILE_QUERIES];
     int group_heads = a.heads / a.groups, per_group = a.rows * group_heads, group = blockIdx.z, position = threadIdx.x;
     int first = blockIdx.x * TILE_QUERIES, count = min(TILE_QUERIES, per_group - first), visible[TILE_QUERIES];
@@ -34,6 +38,12 @@ KERNEL __launch_bounds__(PAGE_ROWS) attention_sums(Attention a) {
         queries[q] = a.queries + place * a.key_width;
         sums[q] = a.sums + ((u64)blockIdx.y * a.rows * a.heads + place) * (a.value_width + 2);
     }
+    __shared__ __align__(16) float staged[TILE_QUERIES][STAGED_KEY_WIDTH];
+    bool is_staged = (a.page_width | a.key_start) % 4 == 0 && a.key_width % LANES == 0 && a.key_width <= STAGED_KEY_WIDTH;
+#pragma unroll
+    for (int q = 0; q < TILE_QUERIES; q++)
+        if (is_staged && 4 * position < a.key_width) *(float4*)&staged[q][4 * position] = *(const float4*)&queries[q][4 * position];
+    __syncthreads();
     if (position < TILE_QUERIES) masses[position] = make_float2(LOWEST, 0.0f);
 
     int first_page = blockIdx.y * a.pages_a_share;
@@ -42,24 +52,32 @@ KERNEL __launch_bounds__(PAGE_ROWS) attention_sums(Attention a) {
         int depths[TILE_QUERIES];
         for (int q = 0; q < TILE_QUERIES; q++) depths[q] = max(0, min(PAGE_ROWS, visible[q] - page * PAGE_ROWS));
 
-        // Four threads share a position, each with four lanes, as in the products.
-        for (int own = position / 4, quad = position % 4 * 4; own / 8 * 8 < depths[TILE_QUERIES - 1]; own += PAGE_ROWS / 4) {
-            const float* key = rows + own * a.page_width + a.key_start;
-            bool is_aligned = (a.page_width | a.key_start) % 4 == 0 && a.key_width % LANES == 0;
+        // Four threads share two positions, each with four lanes, as in the products. Each call is compiled apart, so
+        // the aligned one has no branch between its loads.
+        auto score = [&](bool is_aligned) {
             auto four = [&](const float* x, int k) { return load_lanes(x, k, a.key_width, is_aligned); };
-            float4 chains[TILE_QUERIES] = {};
+            for (int own = position / 4 * 2, quad = position % 4 * 4; own / 16 * 16 < depths[TILE_QUERIES - 1]; own += PAGE_ROWS / 2) {
+                const float* key = rows + own * a.page_width + a.key_start;
+                float4 chains[2][TILE_QUERIES] = {};
 #pragma unroll 4
-            for (int k = quad; k - quad < a.key_width; k += LANES) {
-                float4 keys = four(key, k);
+                for (int k = quad; k - quad < a.key_width; k += LANES) {
+                    float4 early = four(key, k), late = four(key + a.page_width, k);
 #pragma unroll
-                for (int q = 0; q < TILE_QUERIES; q++) fma_lanes(chains[q], keys, four(queries[q], k));
-            }
+                    for (int q = 0; q < TILE_QUERIES; q++) {
+                        float4 query = four(is_aligned ? staged[q] : queries[q], k);
+                        fma_lanes(chains[0][q], early, query);
+                        fma_lanes(chains[1][q], late, query);
+                    }
+                }
 #pragma unroll
-            for (int q = 0; q < TILE_QUERIES; q++) {
-                float product = add_lanes(chains[q]);
-                if (quad == 0) scores[q][own] = product * a.scale;
+                for (int q = 0; q < TILE_QUERIES; q++) {
+                    float product = add_lanes_of_two(chains[0][q], chains[1][q]);
+                    if (position % 2 == 0) scores[q][own + position / 2 % 2] = product * a.scale;
+                }
             }
-        }
+        };
+        if (is_staged) score(true);
+        else score(false);
         __syncthreads();
 #pragma unroll
         for (int q = 0; q < TILE_QUERIES; q++) {
@@ -77,8 +95,18 @@ KERNEL __launch_bounds__(PAGE_ROWS) attention_sums(Attention a) {
         for (int column = position; column < a.value_width; column += PAGE_ROWS) {
             const float* values = rows + a.value_start + column;
             float chains[TILE_QUERIES] = {};
+            int i = 0;
+            for (; i + VALUES_AHEAD <= depths[0]; i += VALUES_AHEAD) {
+                float own[VALUES_AHEAD];
+#pragma unroll
+                for (int k = 0; k < VALUES_AHEAD; k++) own[k] = values[(i + k) * a.page_width];
+#pragma unroll
+                for (int k = 0; k < VALUES_AHEAD; k++)
+#pragma unroll
+                    for (int q = 0; q < TILE_QUERIES; q++) chains[q] = fmaf(scores[q][i + k], own[k], chains[q]);
+            }
 #pragma unroll 8
-            for (int i = 0; i < depths[TILE_QUERIES - 1]; i++) {
+            for (; i < depths[TILE_QUERIES - 1]; i++) {
                 float value = values[i * a.page_width];
 #pragma unroll
                 for (int q = 0; q < TILE_QUERIES; q++) chains[q] = i < depths[q] ? fmaf(scores[q][i], value, chains[q]) : chains[q];

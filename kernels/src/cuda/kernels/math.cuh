@@ -67,13 +67,14 @@ INLINE void fma_lanes(float4& c, float4 a, float4 b) {
     c.x = fmaf(a.x, b.x, c.x), c.y = fmaf(a.y, b.y, c.y), c.z = fmaf(a.z, b.z, c.z), c.w = fmaf(a.w, b.w, c.w);
 }
 
-// Each of the four gets the sum. The whole warp must call it.
-INLINE float add_lanes(float4 c) {
-    for (int distance = 2; distance; distance /= 2) {
-        c.x += __shfl_xor_sync(~0u, c.x, distance), c.y += __shfl_xor_sync(~0u, c.y, distance);
-        c.z += __shfl_xor_sync(~0u, c.z, distance), c.w += __shfl_xor_sync(~0u, c.w, distance);
-    }
-    return (c.x + c.z) + (c.y + c.w);
+// Ends two such sums. The first two of the four get the first, and the others the second. The whole warp must call it.
+INLINE float add_lanes_of_two(float4 first, float4 second) {
+    auto add = [](float first, float second) {
+        float half = (threadIdx.x & 2 ? second : first) + __shfl_xor_sync(~0u, threadIdx.x & 2 ? first : second, 2);
+        return half + __shfl_xor_sync(~0u, half, 1);
+    };
+    float x = add(first.x, second.x), y = add(first.y, second.y), z = add(first.z, second.z), w = add(first.w, second.w);
+    return (x + z) + (y + w);
 }
 
 // Four of a row's values from `k` on, with zeros past its `width`.

@@ -1,5 +1,5 @@
 // MXFP4 products of one shape and one token each, whose weights lie in up to 16 buffers. A group has 64 rows of a job,
-// and a thread all the lanes of one row.
+// and a thread four lanes of one. They load the next 128 columns together while they multiply these.
 
 struct Args { rows: u32, cols: u32, first_job: u32 }
 
@@ -27,15 +27,13 @@ var<immediate> args: Args;
 @group(0) @binding(17) var<storage, read> x: array<vec4f>;
 @group(0) @binding(18) var<storage, read> jobs: array<Job>;
 
-// Of 32 columns, which the group loads together while it multiplies the last.
-const STEPS = 8u;
-// Keeps the rows out of each other's banks.
-const PITCH = STEPS + 1u;
-
-var<workgroup> codes: array<vec4u, 64u * PITCH>;
-var<workgroup> token: array<vec4f, 8u * STEPS>;
-// The codes' values, and their halves for scale 0. Looking one up takes half the instructions of working it out.
-var<workgroup> table: array<f32, 32>;
+// [64, 4]: each row's steps of 32 columns, with a word for each of its threads. A fifth keeps the rows out of each
+// other's banks.
+var<workgroup> codes: array<vec4u, 320>;
+var<workgroup> factors: array<f32, 256>;
+var<workgroup> token: array<vec4f, 32>;
+// The codes' values. Looking one up takes half the instructions of working it out.
+var<workgroup> table: array<f32, 16>;
 
 fn two_words(buffer: u32, first: u32, second: u32) -> vec4u {
     switch buffer {
@@ -58,79 +56,73 @@ fn two_words(buffer: u32, first: u32, second: u32) -> vec4u {
     }
 }
 
-// What a thread loads: steps of any rows, its own row's scales, and four of the token's values.
-struct Stage {
-    codes: array<vec4u, STEPS>,
-    scales: vec4u,
-    token: vec4f,
+// Scale 0's codes as scale 1's: those from 2 up are halved, and the others would be flushed.
+fn halved(word: u32) -> u32 {
+    let large = word & 0x44444444u;
+    return (word & 0x88888888u) | ((word & ((large >> 2u) * 7u)) - (large >> 1u));
 }
 
-fn scales_start(job: Job, row: u32) -> u32 {
-    return job.scales_at + min(row, args.rows - 1u) * (args.cols / 32u);
-}
-
-// Rows and steps past the end repeat the last.
-fn fetch(job: Job, first_row: u32, first: u32, thread: u32) -> Stage {
-    let last = args.cols / 32u - 1u;
-    var stage: Stage;
-    for (var part = 0u; part < STEPS; part++) {
-        let row = min(first_row + part * (64u / STEPS) + thread / STEPS, args.rows - 1u);
-        let at = job.values_at / 8u + row * (args.cols / 16u) + 2u * min(first + thread % STEPS, last);
-        stage.codes[part] = two_words(job.values, at, at + 1u);
+fn by_thread(words: vec4u, scale: u32) -> vec4u {
+    var own = words;
+    if scale == 0u {
+        own = vec4u(halved(words.x), halved(words.y), halved(words.z), halved(words.w));
     }
-    let scales = scales_start(job, first_row + thread);
-    stage.scales = two_words(job.scales, (scales + first) / 8u, (scales + min(first + STEPS - 1u, last)) / 8u);
-    stage.token = x[job.x_row * (args.cols / 4u) + min(8u * first + thread, 8u * last + 7u)];
-    return stage;
+    let early = vec4u(own.x, own.x >> 16u, own.y, own.y >> 16u) & vec4u(0xffffu);
+    return early | (vec4u(own.z << 16u, own.z, own.w << 16u, own.w) & vec4u(0xffff0000u));
 }
 
-fn weights(word: u32, scale: u32) -> vec4f {
-    let at = (vec4u(word, word >> 4u, word >> 8u, word >> 12u) & vec4u(15u)) | vec4u(select(0u, 16u, scale == 0u));
-    return vec4f(table[at.x], table[at.y], table[at.z], table[at.w]) * vec4f(mxfp4_factor(scale));
+fn weights(word: u32, factor: f32) -> vec4f {
+    let at = vec4u(word, word >> 4u, word >> 8u, word >> 12u) & vec4u(15u);
+    return vec4f(table[at.x], table[at.y], table[at.z], table[at.w]) * vec4f(factor);
 }
 
-// By 16 columns, whose token is at `at`.
-fn advanced(chains: Square, early: u32, late: u32, scale: u32, at: u32) -> Square {
-    return Square(
-        fma(weights(early, scale), token[at], chains.a),
-        fma(weights(early >> 16u, scale), token[at + 1u], chains.b),
-        fma(weights(late, scale), token[at + 2u], chains.c),
-        fma(weights(late >> 16u, scale), token[at + 3u], chains.d),
-    );
+fn advanced(chains: vec4f, step: u32, thread: u32) -> vec4f {
+    let quad = thread % 4u;
+    let word = codes[thread / 4u * 5u + step][quad];
+    let factor = factors[thread - quad + step];
+    let halfway = fma(weights(word, factor), token[8u * step + quad], chains);
+    return fma(weights(word >> 16u, factor), token[8u * step + quad + 4u], halfway);
 }
 
-@compute @workgroup_size(64)
+@compute @workgroup_size(256)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let job = jobs[args.first_job + group.y];
-    let first_row = 64u * group.x;
+    let row = 64u * group.x + thread / 4u;
     let steps = args.cols / 32u;
-    if thread < 32u {
-        table[thread] = mxfp4_codes(thread).x * select(1.0, 0.5, thread >= 16u);
+    // Rows and steps past the end repeat the last.
+    let row_start = min(row, args.rows - 1u) * steps;
+    let token_start = job.x_row * 8u * steps;
+    if thread < 16u {
+        table[thread] = mxfp4_codes(thread).x;
     }
-    var chains = Square();
-    var stage = fetch(job, first_row, 0u, thread);
-    for (var first = 0u; first < steps; first += STEPS) {
-        for (var part = 0u; part < STEPS; part++) {
-            codes[(part * (64u / STEPS) + thread / STEPS) * PITCH + thread % STEPS] = stage.codes[part];
-        }
-        if thread < 8u * STEPS {
-            token[thread] = stage.token;
-        }
-        let scales = stage.scales;
-        let lead = (scales_start(job, first_row + thread) + first) % 8u;
-        workgroupBarrier();
-        if first + STEPS < steps {
-            stage = fetch(job, first_row, first + STEPS, thread);
-        }
-        for (var step = 0u; step < min(STEPS, steps - first); step++) {
-            let words = codes[thread * PITCH + step];
-            let scale = (scales[(lead + step) / 4u] >> ((lead + step) % 4u * 8u)) & 255u;
-            chains = advanced(chains, words.x, words.y, scale, 8u * step);
-            chains = advanced(chains, words.z, words.w, scale, 8u * step + 4u);
+    var chains = vec4f(0.0);
+    for (var first = 0u; first < steps + 4u; first += 4u) {
+        let step = row_start + min(first + thread % 4u, steps - 1u);
+        let scale_at = job.scales_at + step;
+        let words = two_words(job.values, job.values_at / 8u + 2u * step, job.values_at / 8u + 2u * step + 1u);
+        let scale_words = two_words(job.scales, scale_at / 8u, scale_at / 8u);
+        let values = x[token_start + min(8u * first + thread % 32u, 8u * steps - 1u)];
+        if first > steps {
+            for (var step = 0u; step < steps % 4u; step++) {
+                chains = advanced(chains, step, thread);
+            }
+        } else if first > 0u {
+            chains = advanced(advanced(advanced(advanced(chains, 0u, thread), 1u, thread), 2u, thread), 3u, thread);
         }
         workgroupBarrier();
+        let scale = (select(scale_words.x, scale_words.y, scale_at % 8u >= 4u) >> (scale_at % 4u * 8u)) & 255u;
+        codes[thread / 4u * 5u + thread % 4u] = by_thread(words, scale);
+        factors[thread] = mxfp4_factor(scale);
+        if thread < 32u {
+            token[thread] = values;
+        }
+        workgroupBarrier();
     }
-    if first_row + thread < args.rows {
-        out[job.out_row * args.rows + first_row + thread] = add_quads(chains.a, chains.b, chains.c, chains.d);
+    codes[thread] = bitcast<vec4u>(chains);
+    workgroupBarrier();
+    if thread % 4u == 0u && row < args.rows {
+        let second = bitcast<vec4f>(codes[thread + 1u]);
+        let third = bitcast<vec4f>(codes[thread + 2u]);
+        out[job.out_row * args.rows + row] = add_quads(chains, second, third, bitcast<vec4f>(codes[thread + 3u]));
     }
 }

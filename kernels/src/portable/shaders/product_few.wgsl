@@ -1,58 +1,90 @@
-// 16 rows by TOKENS tokens, which is 1 or 4. A thread has four of a row's lanes.
+// 16 rows by TOKENS tokens, which is 1 or 4, and 128 columns at a time. A thread has one lane of a row. That leaves few
+// threads, so they load the next columns together while they multiply these.
 
 @group(0) @binding(3) var<storage, read> x: array<vec4f>;
 
-// The order of additions allows few threads, so each must have many loads under way to keep the memory busy.
-const AHEAD = 8u;
+// Keeps two rows out of each other's banks.
+const PITCH = 36u;
 
-var<workgroup> quads: array<vec4f, 64>;
+var<workgroup> tile: array<vec4f, 16u * PITCH>;
+// [TOKENS, 32]
+var<workgroup> tokens: array<vec4f, 32u * TOKENS>;
 
-// `at` counts fours of columns.
-fn advanced(chains: Square, words: vec4u, row: u32, starts: vec4u, at: u32) -> Square {
-    let weights = widened(FORMAT, words, row, 4u * at);
-    var next = chains;
-    next.a = fma(weights, x[starts.x + at], chains.a);
-    if TOKENS > 1u {
-        next.b = fma(weights, x[starts.y + at], chains.b);
-        next.c = fma(weights, x[starts.z + at], chains.c);
-        next.d = fma(weights, x[starts.w + at], chains.d);
+// Adding −0 · +0 changes no chain, not even a zero's sign.
+fn weights_or_padding(words: vec4u, row: u32, col: u32) -> vec4f {
+    if col >= args.weights.cols {
+        return bitcast<vec4f>(vec4u(SIGN));
     }
-    return next;
+    return widened(FORMAT, words, row, col);
 }
 
-fn finish(chains: vec4f, row: u32, token: u32, batch: u32, thread: u32) {
-    quads[thread] = chains;
-    workgroupBarrier();
-    if thread % 4u == 0u {
-        put(FORMAT, row, token, batch, add_quads(chains, quads[thread + 1u], quads[thread + 2u], quads[thread + 3u]));
+fn advanced(chains: vec4f, step: u32, thread: u32) -> vec4f {
+    let at = 4u * step + thread % 16u / 4u;
+    let part = thread % 4u;
+    let factor = tile[thread / 16u * PITCH + at][part];
+    if TOKENS == 1u {
+        return vec4f(fma(factor, tokens[at][part], chains.x), 0.0, 0.0, 0.0);
     }
-    workgroupBarrier();
+    let values = vec4f(tokens[at][part], tokens[at + 32u][part], tokens[at + 64u][part], tokens[at + 96u][part]);
+    return fma(vec4f(factor), values, chains);
 }
 
-@compute @workgroup_size(64)
+fn through_tile(chains: vec4f, thread: u32) -> vec4f {
+    let halfway = advanced(advanced(advanced(advanced(chains, 0u, thread), 1u, thread), 2u, thread), 3u, thread);
+    return advanced(advanced(advanced(advanced(halfway, 4u, thread), 5u, thread), 6u, thread), 7u, thread);
+}
+
+// Lanes 8 and 4 apart.
+fn quarter(at: u32) -> vec4f {
+    return (tile[at] + tile[at + 8u]) + (tile[at + 4u] + tile[at + 12u]);
+}
+
+@compute @workgroup_size(256)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let row = 16u * group.x + thread / 4u;
+    let row = 16u * group.x + thread / 16u;
     let own_row = weight_row(row, group.z);
     let token = TOKENS * group.y;
-    let starts = quad_starts(token, group.z);
-    var chains = Square();
-    var at = thread % 4u;
-    for (; at + 4u * (AHEAD - 1u) < args.weights.cols / 4u; at += 4u * AHEAD) {
-        var words: array<vec4u, AHEAD>;
-        for (var step = 0u; step < AHEAD; step++) {
-            words[step] = fetched(FORMAT, own_row, 4u * at + 16u * step);
+    let lane = thread % 16u;
+    let last = args.weights.cols - 4u;
+    let loads_token = thread < 32u * TOKENS;
+    let start = x_start(token + thread / 32u % TOKENS, group.z);
+    let token_col = thread % 32u * 4u;
+
+    var early = fetched(FORMAT, own_row, min(4u * lane, last));
+    var late = fetched(FORMAT, own_row, min(4u * lane + 64u, last));
+    var values = x[(start + min(token_col, last)) / 4u];
+    var chains = vec4f(0.0);
+    let own_at = thread / 16u * PITCH + lane;
+    var first = 0u;
+    for (; first + 128u < args.weights.cols; first += 128u) {
+        let col = first + 4u * lane;
+        tile[own_at] = widened(FORMAT, early, own_row, col);
+        tile[own_at + 16u] = widened(FORMAT, late, own_row, col + 64u);
+        if loads_token {
+            tokens[thread] = values;
         }
-        for (var step = 0u; step < AHEAD; step++) {
-            chains = advanced(chains, words[step], own_row, starts, at + 4u * step);
+        workgroupBarrier();
+        early = fetched(FORMAT, own_row, min(col + 128u, last));
+        late = fetched(FORMAT, own_row, min(col + 192u, last));
+        if loads_token {
+            values = x[(start + min(first + 128u + token_col, last)) / 4u];
         }
+        chains = through_tile(chains, thread);
+        workgroupBarrier();
     }
-    for (; at < args.weights.cols / 4u; at += 4u) {
-        chains = advanced(chains, fetched(FORMAT, own_row, 4u * at), own_row, starts, at);
+    tile[own_at] = weights_or_padding(early, own_row, first + 4u * lane);
+    tile[own_at + 16u] = weights_or_padding(late, own_row, first + 4u * lane + 64u);
+    if loads_token {
+        tokens[thread] = select(vec4f(0.0), values, first + token_col <= last);
     }
-    finish(chains.a, row, token, group.z, thread);
-    if TOKENS > 1u {
-        finish(chains.b, row, token + 1u, group.z, thread);
-        finish(chains.c, row, token + 2u, group.z, thread);
-        finish(chains.d, row, token + 3u, group.z, thread);
+    workgroupBarrier();
+    chains = through_tile(chains, thread);
+    workgroupBarrier();
+    tile[thread] = chains;
+    workgroupBarrier();
+    if lane < TOKENS {
+        let at = thread - lane;
+        let sums = (quarter(at) + quarter(at + 2u)) + (quarter(at + 1u) + quarter(at + 3u));
+        put(FORMAT, row, token + lane, group.z, sums[lane]);
     }
 }
