@@ -86,7 +86,8 @@ pub fn attend(
         let block =
             Block { cache, index, rows: first..rows.min(first + BLOCK_ROWS), visible: earlier + first + 1, width };
         // As one row, whose groups of heads are the block's rows.
-        let side_by_side = if rows == 1 { queries.clone() } else { device.rows(queries, block.rows.clone())?.with_rows(1) };
+        let side_by_side =
+            if rows == 1 { queries.clone() } else { device.rows(queries, block.rows.clone())?.with_rows(1) };
         means.push(over(&side_by_side, &gather(&block)?, index.count, false)?.with_rows(block.rows.len()));
     }
     if means.len() == 1 { Ok(means.remove(0)) } else { device.stack(&means) }

@@ -48,7 +48,12 @@ impl Cuda {
         assert!(parts * count <= visible && visible + growth * (rows - 1) == pitch);
         let [ranks, positions] = [self.blank(rows, parts * count)?, self.blank(rows, parts * count)?];
         let arguments = SelectionArguments {
-            addresses: [address(&from.ranks), from.positions.as_ref().map_or(0, address), address(&ranks), address(&positions)],
+            addresses: [
+                address(&from.ranks),
+                from.positions.as_ref().map_or(0, address),
+                address(&ranks),
+                address(&positions),
+            ],
             sizes: [pitch, visible, growth, count].map(|size| size as u32),
         };
         // SAFETY: the shapes were checked.
@@ -91,7 +96,9 @@ impl Cuda {
         let selected = self.selected_positions(ranks, block.visible, index.count)?;
         let (targets, grid) = (table.address + 8 * block.cache.len() as u64, [index.count, rows, 1]);
         // SAFETY: the positions are among those that the rows see, and the pages have room for each row's.
-        unsafe { self.card.launch("gather_selected", grid, 192, &[&targets, &address(&selected), &arguments, &block.width]) }?;
+        unsafe {
+            self.card.launch("gather_selected", grid, 192, &[&targets, &address(&selected), &arguments, &block.width])
+        }?;
         Ok(pages)
     }
 }

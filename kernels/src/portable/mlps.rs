@@ -111,7 +111,8 @@ impl Portable {
         }
         self.side_by_side(&large, activation, x, results)?;
         // The host may now go on to wait for the drives. A card's own experts take it less time than a submission does.
-        let are_quick = !self.adapter.is_unified && large.is_empty() && experts.iter().all(|expert| expert.mlp.gate.is_on_card());
+        let are_quick =
+            !self.adapter.is_unified && large.is_empty() && experts.iter().all(|expert| expert.mlp.gate.is_on_card());
         if are_quick { Ok(()) } else { lock(&self.queue).submit() }
     }
 

@@ -42,7 +42,11 @@ fn even_piece(count: usize, most: usize, tile: usize) -> Option<usize> {
 impl Portable {
     /// `None` if panels don't pay or don't fit.
     pub(super) fn panel_piece(&self, part: &Part, tokens: usize) -> Option<Piece> {
-        if !part.is_even() || part.rows.is_empty() || tokens < LEAST_TOKENS || part.rows.len() * tokens < self.least_panel_results {
+        if !part.is_even()
+            || part.rows.is_empty()
+            || tokens < LEAST_TOKENS
+            || part.rows.len() * tokens < self.least_panel_results
+        {
             return None;
         }
         let bytes = (self.room() / 4).min(self.memory.largest / 2).min(MOST_PANEL_BYTES);
@@ -62,7 +66,14 @@ impl Portable {
     }
 
     /// `out` has a row for each of these `tokens` of `x`.
-    pub(super) fn multiply_panels(&self, part: &Part, x: &Buffer, tokens: Range<usize>, out: &Buffer, piece: Piece) -> Result<()> {
+    pub(super) fn multiply_panels(
+        &self,
+        part: &Part,
+        x: &Buffer,
+        tokens: Range<usize>,
+        out: &Buffer,
+        piece: Piece,
+    ) -> Result<()> {
         for first_token in tokens.clone().step_by(piece.tokens) {
             let some_tokens = first_token..tokens.end.min(first_token + piece.tokens);
             let token_panel = self.panel(&Part::of_columns(x, 0..x.width()), some_tokens.clone(), piece.tokens, 0.0)?;

@@ -138,7 +138,9 @@ fn on_gpu_uploads_beside_the_kernels_give_the_same_bits_in_a_budget_that_holds_o
     let adapter = Adapter { is_unified: false, ..Adapter::all(Api::OWN).unwrap().remove(0) };
     let cpu = Cpu::with_subnormals(None, None, Subnormals::Flush).unwrap();
     let device = Portable::unchecked(&adapter, 8 << 20, cpu).unwrap();
-    let matrices = Vec::from_iter((0..9).map(|index| device.settle(bf16(1100 + 50 * (index % 2), 512 + 16 * index), false).unwrap()));
+    let matrices = Vec::from_iter(
+        (0..9).map(|index| device.settle(bf16(1100 + 50 * (index % 2), 512 + 16 * index), false).unwrap()),
+    );
     let room = device.room();
     let mut found = Vec::new();
     for matrix in matrices.iter().cycle().take(30) {
@@ -146,7 +148,11 @@ fn on_gpu_uploads_beside_the_kernels_give_the_same_bits_in_a_budget_that_holds_o
         let on_card = device.on_card(matrix).unwrap();
         let is_on_bus = weights::parts(&on_card)[0].values.arrival.is_some();
         let product = device.linear(&on_card, &device.upload(&x, x.len()).unwrap()).unwrap();
-        found.push((product, device.cpu.linears(&[matrix], &Buffer::from_values(x, matrix.cols())).unwrap().remove(0), is_on_bus));
+        found.push((
+            product,
+            device.cpu.linears(&[matrix], &Buffer::from_values(x, matrix.cols())).unwrap().remove(0),
+            is_on_bus,
+        ));
     }
     assert!(found.iter().filter(|(.., is_on_bus)| *is_on_bus).count() > 20);
     for (product, expected, _) in found {

@@ -63,14 +63,18 @@ impl TransferQueue {
                 done: vk::Semaphore::null(),
                 ticket: 0,
                 commands: VecDeque::new(),
-                kinds: hal.shared_instance().raw_instance().get_physical_device_memory_properties(hal.raw_physical_device()),
+                kinds: hal
+                    .shared_instance()
+                    .raw_instance()
+                    .get_physical_device_memory_properties(hal.raw_physical_device()),
                 device: device.clone(),
                 raw,
             };
             let pool = vk::CommandPoolCreateInfo::default().flags(vk::CommandPoolCreateFlags::RESET_COMMAND_BUFFER);
             own.pool = own.raw.create_command_pool(&pool.queue_family_index(family), None).ok()?;
             let mut timeline = vk::SemaphoreTypeCreateInfo::default().semaphore_type(vk::SemaphoreType::TIMELINE);
-            own.done = own.raw.create_semaphore(&vk::SemaphoreCreateInfo::default().push_next(&mut timeline), None).ok()?;
+            own.done =
+                own.raw.create_semaphore(&vk::SemaphoreCreateInfo::default().push_next(&mut timeline), None).ok()?;
             Some(own)
         }
     }
@@ -143,7 +147,9 @@ impl CopyEngine for TransferQueue {
         let wait = vk::SemaphoreWaitInfo::default().semaphores(&semaphores).values(&tickets);
         // SAFETY: the semaphore is its own.
         let done = unsafe {
-            self.raw.wait_semaphores(&wait, patience.as_nanos() as u64).and_then(|()| self.raw.get_semaphore_counter_value(self.done))
+            self.raw
+                .wait_semaphores(&wait, patience.as_nanos() as u64)
+                .and_then(|()| self.raw.get_semaphore_counter_value(self.done))
         };
         done.map_err(|cause| format!("an upload did not end ({cause})"))
     }

@@ -117,7 +117,11 @@ fn offer(adapter: &wgpu::Adapter) -> Option<Offer> {
 
 pub fn details(adapter: &wgpu::Adapter) -> Vec<(&'static str, String)> {
     let Offer { controls, imports, transfer_family } = offer(adapter).unwrap_or_default();
-    vec![("arithmetic", format!("{controls:?}")), ("imports memory", imports.to_string()), ("copy engine", transfer_family.is_some().to_string())]
+    vec![
+        ("arithmetic", format!("{controls:?}")),
+        ("imports memory", imports.to_string()),
+        ("copy engine", transfer_family.is_some().to_string()),
+    ]
 }
 
 pub struct Native {

@@ -119,7 +119,9 @@ impl Portable {
         let block = self.block(bytes)?;
         let (out, mut at) = (block.span(), 0);
         // A barrier comes between two copies into one block, so neighbours go as one.
-        for neighbours in sources.chunk_by(|(a, _), (b, _)| a.as_ref().zip(b.as_ref()).is_some_and(|(a, b)| a.runs_into(b))) {
+        for neighbours in
+            sources.chunk_by(|(a, _), (b, _)| a.as_ref().zip(b.as_ref()).is_some_and(|(a, b)| a.runs_into(b)))
+        {
             let bytes = neighbours.iter().map(|(_, run)| padded_len(run)).sum();
             let mut queue = lock(&self.queue);
             match &Vec::from_iter(neighbours.iter().filter_map(|(span, _)| span.as_ref()))[..] {
@@ -150,7 +152,8 @@ impl Portable {
         runs.sort_by_key(|run| run.as_ptr());
         let mut blocks = Vec::new();
         let whole = self.place(&runs, stay, &mut blocks)?;
-        let mut resident = Vec::from_iter((stay == Stay::Kept).then(|| self.memory.native.keep_resident(&whole.buffer)));
+        let mut resident =
+            Vec::from_iter((stay == Stay::Kept).then(|| self.memory.native.keep_resident(&whole.buffer)));
         let span_of = |own: &Bytes| {
             let before = runs.iter().take_while(|run| run.as_ptr_range() != own.as_ptr_range());
             Span { lead: before.map(padded_len).sum(), ..whole.clone() }
