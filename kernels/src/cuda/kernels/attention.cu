@@ -132,7 +132,9 @@ KERNEL attention_means(u64 count, float* out, Attention a) {
     float2 mass = make_float2(LOWEST, 0.0f);
     float total = 0.0f;
     if (a.pages_a_share > 1) total = sums[i % a.value_width], mass.y = sums[a.value_width + 1];
-    for (int page = 0; a.pages_a_share == 1 && page * PAGE_ROWS < visible; page++, sums += (u64)a.rows * a.heads * (a.value_width + 2)) {
+    int pages = a.pages_a_share == 1 ? (visible + PAGE_ROWS - 1) / PAGE_ROWS : 0;
+#pragma unroll 8
+    for (int page = 0; page < pages; page++, sums += (u64)a.rows * a.heads * (a.value_width + 2)) {
         float2 factors = merge(mass, make_float2(sums[a.value_width], sums[a.value_width + 1]));
         total = fmaf(factors.y, sums[i % a.value_width], factors.x * total);
     }

@@ -130,7 +130,10 @@ KERNEL __launch_bounds__(SELECTING_THREADS) select_positions(Selection x) {
         __syncthreads();
         // The first thread has the highest byte.
         u32 own = threadIdx.x < 256 ? counts[255 - threadIdx.x] : 0, above = sum_before(own);
-        if (above < wanted && wanted <= above + own) cut = known | (255 - threadIdx.x) << shift, ties = wanted - above;
+        bool has_cut = above < wanted && wanted <= above + own;
+        if (has_cut) cut = known | (255 - threadIdx.x) << shift, ties = wanted - above;
+        // If all that start so are wanted, their further bytes don't matter.
+        if (__syncthreads_or(has_cut && wanted == above + own)) break;
     }
     if (__syncthreads_or(is_spoilt)) {
         for (int at = threadIdx.x; at < x.count; at += SELECTING_THREADS) list(at, SPOILT, SPOILT);
@@ -158,6 +161,7 @@ KERNEL gather_selected(float* const* pages, const u32* selected, Index x, int wi
     int place = blockIdx.x, row = blockIdx.y;
     u32 position = selected[(u64)row * x.count + place];
     float* out = pages[place / PAGE_ROWS] + (row * PAGE_ROWS + place % PAGE_ROWS) * width;
-    for (int column = threadIdx.x; column < width; column += blockDim.x)
-        out[column] = position == SPOILT ? __uint_as_float(0x7fc00000u) : x.pages[position / PAGE_ROWS][position % PAGE_ROWS * x.page_width + column];
+    const float* source = position == SPOILT ? nullptr : x.pages[position / PAGE_ROWS] + position % PAGE_ROWS * x.page_width;
+#pragma unroll 3
+    for (int column = threadIdx.x; column < width; column += blockDim.x) out[column] = source ? __ldg(source + column) : __uint_as_float(0x7fc00000u);
 }
