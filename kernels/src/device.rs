@@ -57,8 +57,7 @@ pub trait Device: Send + Sync {
 
     /// Moves an expert to one of the device's cards, counted from zero.
     fn settle_expert(&self, mlp: &Mlp, _card: usize) -> Result<Mlp> {
-        let settled = |matrix: &Matrix| self.settle(matrix.clone(), true);
-        Ok(Mlp { gate: settled(&mlp.gate)?, up: settled(&mlp.up)?, down: settled(&mlp.down)? })
+        mlp.try_map(|matrix| self.settle(matrix.clone(), true))
     }
 
     /// A hint, which replaces the last: these weights are needed next. Before them come `bytes_before` of other weights

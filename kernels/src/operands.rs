@@ -16,6 +16,16 @@ pub enum Activation {
     Situ { gate_cap: f32, up_cap: f32 },
 }
 
+impl Activation {
+    /// As the GPUs' kernels take it: whether it has caps, and the gate's and the other.
+    pub(crate) fn caps(self) -> (bool, [f32; 2]) {
+        match self {
+            Self::Silu => (false, [0.0; 2]),
+            Self::Situ { gate_cap, up_cap } => (true, [gate_cap, up_cap]),
+        }
+    }
+}
+
 /// `z · Φ(z)`, with Φ the normal distribution.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -31,6 +41,16 @@ pub struct Mlp {
     pub gate: Matrix,
     pub up: Matrix,
     pub down: Matrix,
+}
+
+impl Mlp {
+    pub(crate) fn matrices(&self) -> [&Matrix; 3] {
+        [&self.gate, &self.up, &self.down]
+    }
+
+    pub(crate) fn try_map<E>(&self, change: impl Fn(&Matrix) -> Result<Matrix, E>) -> Result<Self, E> {
+        Ok(Self { gate: change(&self.gate)?, up: change(&self.up)?, down: change(&self.down)? })
+    }
 }
 
 /// How a row's router logits become experts and weights.
@@ -54,6 +74,17 @@ pub struct Routes {
 pub struct ExpertRows<'a> {
     pub mlp: Mlp,
     pub choices: &'a [usize],
+}
+
+impl ExpertRows<'_> {
+    /// # Panics
+    /// Unless it takes rows of `x` through `inner` values to rows of `results`.
+    pub(crate) fn assert_fits(&self, x: &Buffer, inner: usize, results: &Buffer) {
+        let shapes = self.mlp.matrices().map(|matrix| (matrix.rows(), matrix.cols()));
+        assert_eq!(shapes, [(inner, x.width()), (inner, x.width()), (results.width(), inner)]);
+        assert!(results.rows().is_multiple_of(x.rows()));
+        assert!(self.choices.iter().all(|&choice| choice < results.rows()));
+    }
 }
 
 /// The shape of latent attention's heads. A head's query is `plain` values, then `shared` ones that meet the cache

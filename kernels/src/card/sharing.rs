@@ -29,7 +29,7 @@ pub enum Worker {
 type Job<'a> = (Vec<&'a Matrix>, usize);
 
 fn job_of(mlp: &Mlp, tokens: usize) -> Job<'_> {
-    (vec![&mlp.gate, &mlp.up, &mlp.down], tokens)
+    (mlp.matrices().to_vec(), tokens)
 }
 
 fn jobs_of<'a>(experts: impl Iterator<Item = &'a ExpertRows<'a>>) -> Vec<Job<'a>> {

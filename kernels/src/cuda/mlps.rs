@@ -4,7 +4,7 @@ use super::products::{ProductArgs, TOKEN_BLOCK};
 use super::weights::MatrixArgs;
 use super::{Cuda, Result, address};
 use crate::card::Card;
-use crate::{Activation, Buffer, ExpertRows, Matrix};
+use crate::{Activation, Buffer, ExpertRows};
 
 /// Of the experts that are uploaded and multiplied together. Fewer would leave most of a large card idle.
 pub const EXPERT_UPLOAD_BYTES: u64 = 160 << 20;
@@ -34,22 +34,10 @@ impl Cuda {
         results: &mut Buffer,
     ) -> Result<()> {
         let Some(inner) = experts.first().map(|expert| expert.mlp.gate.rows()) else { return Ok(()) };
-        let shape = |matrix: &Matrix| (matrix.rows(), matrix.cols());
-        for ExpertRows { mlp, choices } in experts {
-            assert_eq!(
-                [&mlp.gate, &mlp.up, &mlp.down].map(shape),
-                [(inner, x.width()), (inner, x.width()), (results.width(), inner)]
-            );
-            assert!(results.rows().is_multiple_of(x.rows()) && choices.iter().all(|&choice| choice < results.rows()));
-        }
-        let matrices = self.on_card(&Vec::from_iter(
-            experts.iter().flat_map(|ExpertRows { mlp, .. }| [&mlp.gate, &mlp.up, &mlp.down]),
-        ))?;
+        experts.iter().for_each(|expert| expert.assert_fits(x, inner, results));
+        let matrices = self.on_card(&Vec::from_iter(experts.iter().flat_map(|expert| expert.mlp.matrices())))?;
         let (per_row, out) = ((results.rows() / x.rows()) as u32, self.writable(results)?);
-        let (is_situ, caps) = match activation {
-            Activation::Silu => (0usize, [0.0f32; 2]),
-            Activation::Situ { gate_cap, up_cap } => (1, [gate_cap, up_cap]),
-        };
+        let (is_capped, caps) = activation.caps();
 
         let mut pieces = experts
             .iter()
@@ -85,7 +73,7 @@ impl Cuda {
                 self.for_each(
                     "activate",
                     choices.len() * inner,
-                    &[&address(&gates), &address(&ups), &is_situ, &caps[0], &caps[1]],
+                    &[&address(&gates), &address(&ups), &usize::from(is_capped), &caps[0], &caps[1]],
                 )?;
                 self.multiply(outward)?;
             }

@@ -45,7 +45,7 @@ impl Device for Cuda {
 
     fn settle_expert(&self, mlp: &Mlp, card: usize) -> Result<Mlp> {
         let card = card.checked_sub(1).map_or(self, |helper| &self.helpers[helper]);
-        let moved = card.on_card(&[&mlp.gate, &mlp.up, &mlp.down])?;
+        let moved = card.on_card(&mlp.matrices())?;
         let [gate, up, down] = std::array::from_fn(|part| moved[part].clone());
         Ok(Mlp { gate, up, down })
     }

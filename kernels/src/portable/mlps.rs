@@ -8,7 +8,7 @@ use super::products::FEW_TOKENS;
 use super::weights::parts;
 use super::{Portable, Result, bits, len, span};
 use crate::card::{Card, UPLOAD_AHEAD_BYTES, lock};
-use crate::{Activation, Buffer, Device, ExpertRows, Format, Matrix, Mlp};
+use crate::{Activation, Buffer, Device, ExpertRows, Format, Matrix};
 
 /// Of the experts that are multiplied side by side.
 const LOT_TOKENS: usize = 512;
@@ -63,10 +63,6 @@ fn expert_work((matrix, ..): &Term) -> usize {
     (2 * matrix.rows() * matrix.cols() * FEW_TOKENS).max(1)
 }
 
-fn matrices(mlp: &Mlp) -> [&Matrix; 3] {
-    [&mlp.gate, &mlp.up, &mlp.down]
-}
-
 impl Portable {
     pub(super) fn mlps(
         &self,
@@ -91,12 +87,9 @@ impl Portable {
 
     fn lot(&self, experts: &[&ExpertRows], activation: Activation, x: &Buffer, results: &mut Buffer) -> Result<()> {
         let mut placed = Vec::new();
-        for ExpertRows { mlp, choices } in experts.iter().filter(|expert| !expert.choices.is_empty()) {
-            let inner = mlp.gate.rows();
-            let shapes = matrices(mlp).map(|matrix| (matrix.rows(), matrix.cols()));
-            assert_eq!(shapes, [(inner, x.width()), (inner, x.width()), (results.width(), inner)]);
-            assert!(choices.iter().all(|&choice| choice < results.rows()));
-            placed.push(ExpertRows { mlp: self.mlp_on_card(mlp)?, choices });
+        for expert in experts.iter().filter(|expert| !expert.choices.is_empty()) {
+            expert.assert_fits(x, expert.mlp.gate.rows(), results);
+            placed.push(ExpertRows { mlp: self.mlp_on_card(&expert.mlp)?, choices: expert.choices });
         }
         let inner = placed.first().map_or(0, |expert| expert.mlp.gate.rows());
         let is_bound_whole = |matrix: &Matrix| {
@@ -104,7 +97,7 @@ impl Portable {
         };
         let (small, large): (Vec<_>, Vec<_>) = placed.iter().partition(|ExpertRows { mlp, choices }| {
             let fits = |matrix: &&Matrix| matrix.format == Format::Mxfp4 && is_bound_whole(matrix);
-            choices.len() <= SEPARATE_TOKENS && mlp.gate.rows() == inner && matrices(mlp).iter().all(fits)
+            choices.len() <= SEPARATE_TOKENS && mlp.gate.rows() == inner && mlp.matrices().iter().all(fits)
         });
         if !small.is_empty() {
             self.together(&small, activation, x, results)?;
@@ -117,11 +110,9 @@ impl Portable {
     }
 
     fn activate(&self, activation: Activation, gates: &Buffer, ups: &Buffer) -> Result<()> {
-        let caps = match activation {
-            Activation::Silu => [0; 3],
-            Activation::Situ { gate_cap, up_cap } => [1, bits(gate_cap), bits(up_cap)],
-        };
-        self.for_each(Kernel::Activate, len(gates), &[&span(gates), &span(ups)], &caps)
+        let (is_capped, [gate_cap, up_cap]) = activation.caps();
+        let arguments = [is_capped.into(), bits(gate_cap), bits(up_cap)];
+        self.for_each(Kernel::Activate, len(gates), &[&span(gates), &span(ups)], &arguments)
     }
 
     /// A dispatch takes the host longer than an expert's product takes the card, so each has those of many.
@@ -207,7 +198,7 @@ impl Portable {
                 true => (x.clone(), rows[0] as usize..rows[0] as usize + rows.len()),
                 false => (self.gather(x, &rows)?, 0..rows.len()),
             };
-            jobs.push((matrices(mlp), inputs, *choices));
+            jobs.push((mlp.matrices(), inputs, *choices));
         }
         end_pass();
         let mut hidden = Vec::new();

@@ -143,7 +143,7 @@ impl Portable {
 
     /// A copy of an expert that takes only one of a kernel's bindings. `None` for other MLPs, and if none is needed.
     fn in_one_block(&self, mlp: &Mlp, stay: Stay) -> Result<Option<Mlp>> {
-        let matrices = [&mlp.gate, &mlp.up, &mlp.down];
+        let matrices = mlp.matrices();
         let mut runs = Vec::from_iter(matrices.iter().flat_map(|of| [of.values.clone(), of.scales.clone()]));
         let is_far = |matrix: &&Matrix| matrix.format == Format::Mxfp4 && self.bytes_to_upload(matrix) > 0;
         if !matrices.iter().all(is_far) || runs.iter().map(padded_len).sum::<usize>() as u64 > self.memory.largest {
@@ -173,14 +173,12 @@ impl Portable {
     }
 
     pub(super) fn mlp_on_card(&self, mlp: &Mlp) -> Result<Mlp> {
-        let apart =
-            || Ok(Mlp { gate: self.on_card(&mlp.gate)?, up: self.on_card(&mlp.up)?, down: self.on_card(&mlp.down)? });
+        let apart = || mlp.try_map(|matrix| self.on_card(matrix));
         self.in_one_block(mlp, Stay::Briefly)?.map_or_else(apart, Ok)
     }
 
     pub(super) fn kept_expert(&self, mlp: &Mlp) -> Result<Mlp> {
-        let kept = |matrix: &Matrix| self.kept(matrix, self.in_place_or(Stay::Kept));
-        let apart = || Ok(Mlp { gate: kept(&mlp.gate)?, up: kept(&mlp.up)?, down: kept(&mlp.down)? });
+        let apart = || mlp.try_map(|matrix| self.kept(matrix, self.in_place_or(Stay::Kept)));
         self.in_one_block(mlp, Stay::Kept)?.map_or_else(apart, Ok)
     }
 

@@ -25,12 +25,6 @@ fn x_start(token: u32, batch: u32) -> u32 {
     return args.x_at + place(token, batch) * args.weights.cols;
 }
 
-// Of four tokens, in fours of values.
-fn quad_starts(token: u32, batch: u32) -> vec4u {
-    let first = vec2u(x_start(token, batch) / 4u, x_start(token + 1u, batch) / 4u);
-    return vec4u(first, vec2u(x_start(token + 2u, batch) / 4u, x_start(token + 3u, batch) / 4u));
-}
-
 fn weight_row(row: u32, batch: u32) -> u32 {
     return batch * args.batch_rows + min(row, args.weights.rows - 1u);
 }

@@ -14,6 +14,12 @@ fn cell(col: u32, four: u32) -> u32 {
     return 16u * col + (four ^ (col / 4u % 8u));
 }
 
+// Of four tokens, in fours of values.
+fn quad_starts(token: u32, batch: u32) -> vec4u {
+    let first = vec2u(x_start(token, batch) / 4u, x_start(token + 1u, batch) / 4u);
+    return vec4u(first, vec2u(x_start(token + 2u, batch) / 4u, x_start(token + 3u, batch) / 4u));
+}
+
 struct Words {
     a: vec4u,
     b: vec4u,
