@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::drive_stats::{DriveStats, STRIKES};
 use super::pending::{Allocation, PendingRead, ReadRequest, Verdict};
-use super::schedule::{Claim, Rank, pick};
+use super::schedule::{Claim, Rank, has_room, pick};
 use super::slab::Slab;
 use super::transfer::{ReadBuffer, Sample, Transfer};
 use crate::catalog::{Copies, Part, any_copy, drive_of, each_copy};
@@ -130,9 +130,10 @@ impl ReadQueue {
         self.admit();
     }
 
-    /// The copies of all that is still to be handed out.
-    pub fn waiting(&self) -> Copies {
-        self.pending.iter().filter(|read| read.left() > 0).fold(0, |copies, read| copies | read.sources())
+    /// Quicker than [`next`](Self::next), which may still find none.
+    pub fn may_have_work(&self, drive: usize) -> bool {
+        let is_on_it = |read: &PendingRead| read.left() > 0 && read.sources() & any_copy(drive) != 0;
+        has_room(&self.drive_stats[drive]) && self.pending.iter().any(is_on_it)
     }
 
     pub fn next(&mut self, drive: usize) -> Option<Work> {
