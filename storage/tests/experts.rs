@@ -113,6 +113,31 @@ fn every_expert_comes_once_whatever_the_cache_and_whatever_was_abandoned() {
 }
 
 #[test]
+fn experts_come_in_order_although_guesses_of_later_ones_fill_the_window() {
+    let (folder, device) = (tempfile::tempdir().unwrap(), Cpu::new(None, Some(1)).unwrap());
+    write_model(folder.path());
+    let mut experts = open(folder.path(), 0);
+    let later = routes((50..EXPERTS as u32).collect());
+    for _ in 0..3 {
+        experts.guess(0, &later);
+        fetch(&device, &mut experts, 0, later.experts.clone());
+    }
+    let before = experts.traffic().expert_reads;
+    experts.guess(0, &later);
+    assert_eq!(experts.traffic().expert_reads - before, 64);
+    let (reply, outcome) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        let mut fetch = experts.fetch(0, &routes((0..EXPERTS as u32).collect())).unwrap();
+        let batches = std::iter::from_fn(|| Some(fetch.next_in_order().unwrap()).filter(|batch| !batch.is_empty()));
+        let order = Vec::from_iter(batches.flatten().map(|(expert, _)| expert));
+        reply.send((order, experts.traffic().expert_reads - before)).unwrap();
+    });
+    let outcome =
+        outcome.recv_timeout(std::time::Duration::from_secs(30)).expect("it waits for a read that it never began");
+    assert_eq!(outcome, (Vec::from_iter(0..EXPERTS), EXPERTS as u64));
+}
+
+#[test]
 fn each_layer_keeps_its_share_although_layers_are_visited_in_a_cycle() {
     let (folder, device) = (tempfile::tempdir().unwrap(), Cpu::new(None, Some(1)).unwrap());
     write_model(folder.path());

@@ -142,6 +142,10 @@ impl<'a> Fetch<'a> {
             if missing.is_none() {
                 return Ok(Vec::new());
             }
+            // Guesses of later experts may fill the window.
+            if self.in_flight.len() == 0 {
+                self.in_flight.read(&mut self.experts.sources, self.unread.pop_front().as_slice(), false);
+            }
             waits = true;
         }
     }
