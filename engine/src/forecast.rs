@@ -3,7 +3,7 @@
 use deltafin_kv::LayerShape;
 use serde::Serialize;
 
-use crate::loans::LEAST_ROWS_TO_READ_AHEAD;
+use crate::loans::ReadAhead;
 use crate::source::is_real_k3;
 use crate::{Demands, Plan};
 
@@ -195,7 +195,7 @@ impl Pass {
         let of_drives = if plan.card.is_some() && self.rows > 1.0 { OF_DRIVES } else { 1.0 };
         let reading = self.unread / (of_drives * speeds.experts);
         let room = (plan.expert_cache.memory / 2 * demands.footprint.expert_layers as u64) as f64;
-        let may_read_ahead = self.rows >= LEAST_ROWS_TO_READ_AHEAD as f64;
+        let may_read_ahead = self.rows >= ReadAhead::new(plan.card.is_some()).least_rows as f64;
         let ahead = if may_read_ahead { (OF_ATTENTION_READ * before).min(room / speeds.experts) } else { 0.0 };
         let waiting = if self.unread > 0.0 { reading - ahead + self.last_experts } else { 0.0 };
         // A streamed trunk is read ahead, but on the same drives.

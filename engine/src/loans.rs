@@ -12,12 +12,25 @@ const CACHE_STEPS: u64 = 64;
 /// After the trunk could not be read back.
 const RETRY_AFTER: Duration = Duration::from_secs(60);
 
-/// About what the drives can read while a row of a prompt goes through a layer's attention.
-const READ_AHEAD_A_ROW: u64 = 4 << 20;
-/// Likewise what the bus can carry during its shared experts, and the most for all rows.
+/// About what the bus can carry during a row's shared experts, and the most for all rows.
 const UPLOAD_AHEAD: (u64, u64) = (640 << 10, 4 << 30);
-/// Fewer are not worth the cached experts that these cost.
-pub const LEAST_ROWS_TO_READ_AHEAD: usize = 128;
+
+/// What a prompt borrows, so that the drives go on while its attention and shared experts run.
+pub struct ReadAhead {
+    /// About what fast drives read in a row's time.
+    bytes_a_row: u64,
+    /// Fewer are not worth the cached experts that this costs.
+    pub least_rows: usize,
+}
+
+impl ReadAhead {
+    pub fn new(has_card: bool) -> Self {
+        match has_card {
+            true => Self { bytes_a_row: 4 << 20, least_rows: 128 },
+            false => Self { bytes_a_row: 48 << 20, least_rows: 16 },
+        }
+    }
+}
 
 #[derive(Default)]
 pub struct Loans {
@@ -37,7 +50,8 @@ fn from_cache(pool: Pool, need: u64, lent: u64) -> u64 {
 impl Loans {
     pub fn cover(&mut self, usage: Usage, gives_back: bool, pools: &Pools, footprint: &Footprint, model: &mut Model) {
         let [on_card, on_host] = pools.need(usage);
-        let rows = Some(usage.rows + usage.offloaded_rows).filter(|&rows| rows >= LEAST_ROWS_TO_READ_AHEAD);
+        let read_ahead = ReadAhead::new(pools.card.is_some());
+        let rows = Some(usage.rows + usage.offloaded_rows).filter(|&rows| rows >= read_ahead.least_rows);
         let rows = rows.unwrap_or(0) as u64;
         let streams_experts = !footprint.fits_all_experts(pools.card.map_or(0, |card| card.cache));
         let uploads =
@@ -50,7 +64,7 @@ impl Loans {
             self.cache = cache;
             model.experts.resize(CacheRoom { card: card.cache - cache[0], memory: pools.host.cache - cache[1] });
         }
-        model.experts.set_read_ahead(rows * READ_AHEAD_A_ROW);
+        model.experts.set_read_ahead(rows * read_ahead.bytes_a_row);
 
         // Each change restarts the ring, and giving back is a read, so both are done in large steps.
         let need = on_host.saturating_sub(pools.host.own + pools.host.cache).min(pools.trunk.lendable);

@@ -160,7 +160,9 @@ impl LayerStep<'_> {
         let Self { ops, layer, .. } = *self;
         let rows: usize = layouts.iter().map(|layout| layout.rows).sum();
         let are_decoding = segments.iter().all(|(segment, _)| segment.is_verify_block());
-        let are_few = are_decoding && rows <= MOST_GUESSED_ROWS.min(self.tile_rows);
+        // A machine with no room for a cache streams its trunk, which leaves a prompt's drives no time for guesses.
+        let may_guess = are_decoding || experts.has_cache();
+        let are_few = may_guess && rows <= MOST_GUESSED_ROWS.min(self.tile_rows);
         let mut next_guessing = if are_few { Guessing::ByRow } else { Guessing::Union };
         let (tiles, mut states): (Vec<_>, Vec<_>) = segments
             .iter_mut()

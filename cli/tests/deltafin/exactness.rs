@@ -3,7 +3,7 @@
 use deltafin_engine::Isa;
 use serde_json::{Value, json};
 
-use crate::support::model::{run_ids, tiny};
+use crate::support::model::{python, run_ids, tiny};
 
 /// Repetitive, so that lookup has drafts to offer.
 fn prompt(len: usize) -> Value {
@@ -52,6 +52,29 @@ fn a_512_token_prompt_reads_each_expert_at_most_once() {
     // Seven layers of 64 experts.
     assert!((300..=448).contains(&reads), "{reads}");
     assert_eq!(count(&report, "/drives/0/bytes_read"), count(&report, "/prefill/bytes_read"));
+}
+
+/// The other models have too few experts in a layer for a prompt to borrow the cache.
+#[test]
+#[ignore = "needs DELTAFIN_PYTHON"]
+fn reading_ahead_of_a_reference_models_prompt_wastes_little_and_changes_no_bit() {
+    let folder = tempfile::tempdir().unwrap();
+    let model = folder.path().to_str().unwrap();
+    python("reference/make_k3.py", &[model, "--experts=200"]);
+    let run = |flags: &str| {
+        let report = run_ids(model, &prompt(600), 2, &Vec::from_iter(flags.split(' ')));
+        let share = count(&report, "/prefill/expert_reads") as f64 / count(&report, "/prefill/experts_needed") as f64;
+        (report["logits_digest"].clone(), share)
+    };
+    let (plain, share) = run("--expert-cache=0 --prefill-chunk=8");
+    assert_eq!(share, 1.0);
+    // With room for one expert, only wrong guesses can take the reads above those needed.
+    let (digest, share) = run("--expert-cache=20K --prefill-chunk=8");
+    assert!(digest == plain && 1.0 < share && share < 1.15, "{share}");
+    for chunk in [16, 17, 40, 600] {
+        let (digest, share) = run(&format!("--expert-cache=2M --prefill-chunk={chunk}"));
+        assert!(digest == plain && share <= 1.0, "{chunk}: {share}");
+    }
 }
 
 #[test]

@@ -216,6 +216,11 @@ impl Experts {
         likely
     }
 
+    /// Whether there is room to keep any expert.
+    pub fn has_cache(&self) -> bool {
+        self.room.total() >= self.slot.max(1)
+    }
+
     /// Whether there is room for a [`guess_union`](Self::guess_union).
     pub fn reads_ahead(&self) -> bool {
         self.read_ahead > 0
