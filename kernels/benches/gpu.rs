@@ -21,7 +21,7 @@ fn matrix(format: Format, rows: usize, cols: usize) -> Matrix {
     if format == Format::Bf16 {
         values.iter_mut().skip(1).step_by(2).for_each(|high| *high = *high & 0x83 | 0x38);
     }
-    Matrix::new(format, rows, cols, values.into(), vec![60; rows * format.scale_bytes(cols)].into())
+    Matrix::new(format, rows, cols, values.into(), vec![120; rows * format.scale_bytes(cols)].into())
 }
 
 struct Card {
@@ -144,18 +144,17 @@ fn main() -> ExitCode {
         }
     }
 
-    let (inward, outward, choices) =
-        (matrix(Format::Mxfp4, 3072, 3584), matrix(Format::Mxfp4, 3584, 3072), Vec::from_iter(0..16));
-    let expert = |choices| ExpertRows {
-        mlp: Mlp { gate: on_card(&inward), up: on_card(&inward), down: on_card(&outward) },
-        choices,
-    };
+    let [gate, up, down] =
+        [(3072, 3584), (3072, 3584), (3584, 3072)].map(|(rows, cols)| matrix(Format::Mxfp4, rows, cols));
+    let (mlp, choices) = (Mlp { gate, up, down }, Vec::from_iter(0..16));
+    // As the cache places them.
+    let expert = |choices| ExpertRows { mlp: device.settle_expert(&mlp, 0).expect("room"), choices };
     let (layers, x) = ([(); COPIES].map(|()| Vec::from_iter(choices.chunks(1).map(expert))), inputs(1, 3584));
     let activation = Activation::Situ { gate_cap: 4.0, up_cap: 25.0 };
     let time = seconds(&card, |layer| {
         device.experts(&layers[layer], activation, &x, &mut device.zeros(16, 3584).expect("room")).expect("experts")
     });
-    report("a layer's 16 experts", time, 48 * inward.bytes(), 0, card.experts_target);
+    report("a layer's 16 experts", time, 48 * mlp.gate.bytes(), 0, card.experts_target);
 
     // K3's 96 heads over its cache, whose rows are 576 wide with values in the first 512.
     let pages = Vec::from_iter((0..256).map(|_| Arc::new(inputs(PAGE_ROWS, 576))));

@@ -19,7 +19,7 @@ pub fn check_operations(device: &dyn Device, subnormals: Subnormals) -> Result<O
     let trials: [(&str, Trial); 8] = [
         ("products", |maker| maker.products()),
         ("experts", |maker| maker.experts()),
-        ("MXFP4 experts", |maker| maker.mxfp4_experts()),
+        ("MXFP4 experts", |maker| [288, 512].into_iter().map(|width| maker.mxfp4_experts(width)).collect()),
         ("norms and mixtures", |maker| maker.rows()),
         ("attention", |maker| maker.attention()),
         ("sparse attention", |maker| maker.sparse_attention()),
@@ -118,18 +118,18 @@ impl Maker<'_> {
     }
 
     /// More experts than one kernel takes, and rows longer than it loads at once.
-    fn mxfp4_experts(&mut self) -> Result<Vec<Buffer>> {
-        let (device, x) = (self.device, self.buffer(2, 288)?);
+    fn mxfp4_experts(&mut self, width: usize) -> Result<Buffer> {
+        let (device, x) = (self.device, self.buffer(2, width)?);
         let mut mlps = Vec::new();
         for _ in 0..9 {
-            let [gate, up] = [self.moderate_mxfp4(32, 288)?, self.moderate_mxfp4(32, 288)?];
-            mlps.push(Mlp { gate, up, down: self.matrix(Format::Mxfp4, 288, 32)? });
+            let [gate, up] = [self.moderate_mxfp4(32, width)?, self.moderate_mxfp4(32, width)?];
+            mlps.push(Mlp { gate, up, down: self.matrix(Format::Mxfp4, width, 32)? });
         }
         let choices = Vec::from_iter(0..18);
         let experts = mlps.into_iter().zip(choices.chunks(2)).map(|(mlp, choices)| ExpertRows { mlp, choices });
-        let mut results = device.zeros(choices.len(), 288)?;
+        let mut results = device.zeros(choices.len(), width)?;
         device.experts(&Vec::from_iter(experts), Activation::Silu, &x, &mut results)?;
-        Ok(vec![results])
+        Ok(results)
     }
 
     fn rows(&mut self) -> Result<Vec<Buffer>> {

@@ -49,6 +49,7 @@ BY_ELEMENT(<<, T) BY_ELEMENT(==, bool)
 
 template <class T> T min(T a, T b) { return b < a ? b : a; }
 template <class T> T max(T a, T b) { return b > a ? b : a; }
+inline uint4 min(uint4 a, uint4 b) { return {min(a.x, b.x), min(a.y, b.y), min(a.z, b.z), min(a.w, b.w)}; }
 inline float clamp(float x, float low, float high) { return min(max(x, low), high); }
 inline float sqrt(float x) { return __builtin_sqrtf(x); }
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
