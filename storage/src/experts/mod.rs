@@ -5,6 +5,7 @@
 mod fetch;
 mod in_flight;
 mod layer;
+mod mixture;
 mod predictor;
 mod residents;
 
