@@ -23,6 +23,9 @@ type Result<T> = std::result::Result<T, DeviceError>;
 /// Keeps memory where a card can copy straight from it, until it is dropped.
 pub type Pin = Box<dyn Send + Sync>;
 
+/// Up to about a millisecond's work that is no part of an operation, and waits for none.
+pub type SideJob = Box<dyn FnOnce() + Send>;
+
 /// Every operation of a forward pass. Implementations must agree bit for bit, and what they give for one row must not
 /// depend on the other rows of the call.
 ///
@@ -69,6 +72,12 @@ pub trait Device: Send + Sync {
     /// For memory that weights are read into again and again.
     fn pin(&self, _memory: Arc<MmapRaw>) -> Option<Pin> {
         None
+    }
+
+    /// Runs the job soon on a compute thread, or gives it back for the caller to run. Where those threads have all the
+    /// cores, a job on any other takes one's core from it, and the whole operation waits for that one.
+    fn take_side_job(&self, job: SideJob) -> Option<SideJob> {
+        Some(job)
     }
 
     fn zeros(&self, rows: usize, width: usize) -> Result<Buffer>;

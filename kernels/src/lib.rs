@@ -43,7 +43,7 @@ pub use allocator::Allocator;
 pub use buffer::Buffer;
 pub use bytes::Bytes;
 pub use cpu::{Cpu, Isa, threads};
-pub use device::{Device, DeviceError, Pin};
+pub use device::{Device, DeviceError, Pin, SideJob};
 pub use logits::{best_token, log_sum_exp};
 pub use matrix::{Format, MXFP4_GROUP, Matrix};
 pub use operands::{

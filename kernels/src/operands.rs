@@ -48,7 +48,7 @@ impl Mlp {
         [&self.gate, &self.up, &self.down]
     }
 
-    pub(crate) fn try_map<E>(&self, change: impl Fn(&Matrix) -> Result<Matrix, E>) -> Result<Self, E> {
+    pub(crate) fn try_map<E>(&self, mut change: impl FnMut(&Matrix) -> Result<Matrix, E>) -> Result<Self, E> {
         Ok(Self { gate: change(&self.gate)?, up: change(&self.up)?, down: change(&self.down)? })
     }
 }

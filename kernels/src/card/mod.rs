@@ -5,6 +5,7 @@ mod sharing;
 
 use std::any::Any;
 use std::panic::RefUnwindSafe;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -59,6 +60,8 @@ pub(crate) struct Pace {
     /// Of the bus. An estimate.
     busy_until: Mutex<Instant>,
     mirrors: Mutex<sharing::Mirrors>,
+    /// Whether any routed expert has been a large one in the host's memory.
+    has_far_experts: AtomicBool,
 }
 
 impl Pace {
@@ -68,6 +71,7 @@ impl Pace {
             slowness: Mutex::new(1.0),
             busy_until: Mutex::new(Instant::now()),
             mirrors: Mutex::default(),
+            has_far_experts: AtomicBool::new(false),
         }
     }
 

@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::{Card, CardMemory, Result, SMALL_BYTES, STAGING_MARGIN, UPLOAD_AHEAD_BYTES, lock, rates};
@@ -199,8 +200,13 @@ pub(crate) trait Sharing: Card {
             _ => self.share_out(&jobs_of(experts.iter()), 1 + self.helpers().len())?,
         };
         let share = |worker| share_of(worker, &workers, experts);
-        let is_far = |expert: &ExpertRows| per_row > 1 && 3 * expert.mlp.gate.bytes() > SMALL_BYTES;
-        if workers.iter().all(|&worker| worker == Worker::Card(0)) && !experts.iter().any(is_far) {
+        let is_far = |expert: &ExpertRows| 3 * self.bytes_to_upload(&expert.mlp.gate) > SMALL_BYTES;
+        if experts.iter().any(is_far) {
+            self.pace().has_far_experts.store(true, Relaxed);
+        }
+        // Later experts may need the rows on the host, and by then a download would wait for these.
+        let may_be_shared = per_row > 1 && self.pace().has_far_experts.load(Relaxed);
+        if workers.iter().all(|&worker| worker == Worker::Card(0)) && !may_be_shared {
             return self.experts_on_card(&share(Worker::Card(0)), activation, x, results);
         }
         let on_host = self.to_host(x)?;

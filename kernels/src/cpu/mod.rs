@@ -21,7 +21,7 @@ use simd::Proof;
 use crate::allocator;
 use crate::{
     Activation, Attention, Buffer, Device, DeviceError, ExpertRows, Gelu, Index, Kda, KdaInputs, KdaState, LatentHeads,
-    Matrix, Mlp, PAGE_ROWS, Pairing, Router, Routes, Subnormals,
+    Matrix, Mlp, PAGE_ROWS, Pairing, Router, Routes, SideJob, Subnormals,
 };
 
 type Result<T> = std::result::Result<T, DeviceError>;
@@ -32,6 +32,7 @@ pub struct Cpu {
     isa: Isa,
     proof: Proof,
     pool: Pool,
+    has_all_cores: bool,
     subnormals: Subnormals,
 }
 
@@ -58,7 +59,7 @@ impl Cpu {
         }
         let pool = Pool::new(threads, subnormals)
             .map_err(|cause| DeviceError(format!("can't start {threads} threads: {cause}")))?;
-        Ok(Self { isa, proof, pool, subnormals })
+        Ok(Self { isa, proof, pool, has_all_cores: threads >= self::threads(None), subnormals })
     }
 
     pub fn isa(&self) -> Isa {
@@ -85,6 +86,10 @@ impl Device for Cpu {
         // SAFETY: the range is the matrix's own, and locking changes none of it.
         unsafe { rustix::mm::mlock(matrix.values.as_ptr().cast_mut().cast(), matrix.values.len()) }.ok();
         Ok(matrix)
+    }
+
+    fn take_side_job(&self, job: SideJob) -> Option<SideJob> {
+        if self.has_all_cores { self.pool.take_side_job(job) } else { Some(job) }
     }
 
     fn zeros(&self, rows: usize, width: usize) -> Result<Buffer> {

@@ -6,11 +6,14 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use super::driver::{Event, Memory, Stream};
 use super::products::PANEL_BYTES;
 use super::{Cuda, Result};
-use crate::Matrix;
 use crate::card::{Sharing, UPLOAD_AHEAD_BYTES, lock};
+use crate::{Matrix, Mlp};
 
 /// Enough for the bus to go on through a long prompt's shared experts.
 const MOST_UNUSED_BYTES: u64 = 4 << 30;
+
+/// Of the host's memory that late experts may hold.
+const MOST_LATE_BYTES: u64 = 128 << 20;
 
 /// Of what the kernels copy at once.
 const ALIGNMENT: usize = 16;
@@ -48,6 +51,13 @@ struct Staged {
     uploaded: Event,
 }
 
+impl Staged {
+    fn brings(&self, matrix: &Matrix) -> bool {
+        let memories = self.on_card.on_card.as_ref().zip(matrix.on_card.as_ref());
+        memories.is_some_and(|((own, _), (other, _))| Arc::ptr_eq(own, other))
+    }
+}
+
 impl Drop for Staged {
     /// The copy may still be using the memory on both sides.
     fn drop(&mut self) {
@@ -59,12 +69,22 @@ impl Drop for Staged {
 pub struct Bus {
     uploads: Mutex<Uploads>,
     staged: Mutex<Vec<Staged>>,
+    /// Experts that are on their way to the cache behind staged weights, a matrix each.
+    late: Mutex<Vec<Staged>>,
 }
 
 impl Bus {
     /// What is still to be uploaded for this matrix.
     pub fn bytes_to_upload(&self, matrix: &Matrix) -> u64 {
         if lock(&self.staged).iter().any(|staged| staged.source.is(matrix)) { 0 } else { matrix.bytes() }
+    }
+
+    /// The host's copy of an expert that is still on its way to the cache.
+    pub fn source_of_late(&self, mlp: &Mlp) -> Option<Mlp> {
+        let mut late = lock(&self.late);
+        late.retain(|entry| !entry.uploaded.has_passed());
+        let source = |matrix: &Matrix| Some(late.iter().find(|entry| entry.brings(matrix))?.source.clone());
+        mlp.try_map(|matrix| source(matrix).ok_or(())).ok()
     }
 }
 
@@ -146,20 +166,47 @@ impl Cuda {
     pub(super) fn stage(&self, weights: &[&Matrix], bytes_before: u64, seconds: f64) -> Result<()> {
         lock(&self.bus.staged).clear();
         self.upload_ahead(weights, bytes_before, seconds, |matrix| {
-            let parcel = Parcel::single(&matrix);
-            let Ok(memory) = self.card.allocate(parcel.bytes(), Stream::Uploads) else { return Ok(false) };
-            // SAFETY: the entry keeps the source until its event has passed, also after a failure.
-            let sent = unsafe { self.send(&parcel, &memory) };
-            let uploaded = self.card.mark(Stream::Uploads)?;
-            let entry = Staged { source: matrix.clone(), on_card: parcel.moved_to(memory).remove(0), uploaded };
-            sent?;
+            let bytes = Parcel::single(&matrix).bytes();
+            let Ok(memory) = self.card.allocate(bytes, Stream::Uploads) else { return Ok(false) };
+            let entry = self.send_ahead(matrix, memory)?;
             lock(&self.bus.staged).push(entry);
             Ok(true)
         })
     }
 
+    /// The kernels don't wait for it.
+    fn send_ahead(&self, matrix: &Matrix, memory: Memory) -> Result<Staged> {
+        let parcel = Parcel::single(&matrix);
+        // SAFETY: the entry keeps the source until its event has passed, also after a failure.
+        let sent = unsafe { self.send(&parcel, &memory) };
+        let uploaded = self.card.mark(Stream::Uploads)?;
+        let entry = Staged { source: matrix.clone(), on_card: parcel.moved_to(memory).remove(0), uploaded };
+        sent.map(|()| entry)
+    }
+
+    /// An expert for the cache. Kernels that waited for it behind staged weights would hold up the next layer's router,
+    /// and with that the processor and the drives.
+    pub(super) fn cached(&self, mlp: &Mlp) -> Result<Mlp> {
+        let is_behind_staged = lock(&self.bus.staged).last().is_some_and(|last| !last.uploaded.has_passed());
+        let mut late = lock(&self.bus.late);
+        late.retain(|entry| !entry.uploaded.has_passed());
+        if !is_behind_staged || late.iter().map(|entry| entry.source.bytes()).sum::<u64>() > MOST_LATE_BYTES {
+            drop(late);
+            let moved = self.on_card(&mlp.matrices())?;
+            let [gate, up, down] = std::array::from_fn(|part| moved[part].clone());
+            return Ok(Mlp { gate, up, down });
+        }
+        mlp.try_map(|matrix| {
+            let entry = self.send_ahead(matrix, self.allocate(Parcel::single(&matrix).bytes(), Stream::Uploads)?)?;
+            Ok(late.push_mut(entry).on_card.clone())
+        })
+    }
+
     fn without_upload(&self, matrix: &Matrix) -> Result<Option<Matrix>> {
         if matrix.is_on_card() {
+            if let Some(late) = lock(&self.bus.late).iter().find(|late| late.brings(matrix)) {
+                self.card.await_upload(&late.uploaded)?;
+            }
             return Ok(Some(matrix.clone()));
         }
         let all = lock(&self.bus.staged);

@@ -10,8 +10,11 @@ use super::{Cuda, Result, address, memory};
 use crate::card::{Card, Sharing};
 use crate::{
     Activation, Attention, Buffer, Device, ExpertRows, Gelu, Index, Kda, KdaInputs, KdaState, LatentHeads, Matrix, Mlp,
-    PAGE_ROWS, Pairing, Pin, Router, Routes,
+    PAGE_ROWS, Pairing, Pin, Router, Routes, SideJob,
 };
+
+/// The processor is done with so many of an expert's rows before a late upload of it would be.
+const FEW_CHOICES: usize = 8;
 
 fn len(buffer: &Buffer) -> usize {
     buffer.rows() * buffer.width()
@@ -44,10 +47,7 @@ impl Device for Cuda {
     }
 
     fn settle_expert(&self, mlp: &Mlp, card: usize) -> Result<Mlp> {
-        let card = card.checked_sub(1).map_or(self, |helper| &self.helpers[helper]);
-        let moved = card.on_card(&mlp.matrices())?;
-        let [gate, up, down] = std::array::from_fn(|part| moved[part].clone());
-        Ok(Mlp { gate, up, down })
+        card.checked_sub(1).map_or(self, |helper| &self.helpers[helper]).cached(mlp)
     }
 
     fn prefetch(&self, weights: &[&Matrix], bytes_before: u64, seconds: f64) -> Result<()> {
@@ -57,6 +57,10 @@ impl Device for Cuda {
     fn pin(&self, map: Arc<MmapRaw>) -> Option<Pin> {
         // SAFETY: a mapping is whole pages of its own.
         unsafe { self.card.pin(map.as_ptr(), map.len(), map) }.ok().map(|pinned| Box::new(pinned) as _)
+    }
+
+    fn take_side_job(&self, job: SideJob) -> Option<SideJob> {
+        self.cpu.take_side_job(job)
     }
 
     fn zeros(&self, rows: usize, width: usize) -> Result<Buffer> {
@@ -235,7 +239,11 @@ impl Device for Cuda {
     }
 
     fn experts(&self, experts: &[ExpertRows], activation: Activation, x: &Buffer, results: &mut Buffer) -> Result<()> {
-        self.routed(experts, activation, x, results)
+        let soonest = |&ExpertRows { ref mlp, choices }| {
+            let source = (choices.len() <= FEW_CHOICES).then(|| self.bus.source_of_late(mlp)).flatten();
+            ExpertRows { mlp: source.unwrap_or_else(|| mlp.clone()), choices }
+        };
+        self.routed(&Vec::from_iter(experts.iter().map(soonest)), activation, x, results)
     }
 
     fn combine(&self, results: &Buffer, routes: &Routes) -> Result<Buffer> {

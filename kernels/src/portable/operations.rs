@@ -10,7 +10,7 @@ use super::{Portable, Result, Rows, bits, len, span};
 use crate::card::{Card, Sharing, lock};
 use crate::{
     Activation, Attention, Buffer, Device, ExpertRows, Gelu, Index, Kda, KdaInputs, KdaState, LatentHeads, Matrix, Mlp,
-    PAGE_ROWS, Pairing, Pin, Router, Routes,
+    PAGE_ROWS, Pairing, Pin, Router, Routes, SideJob,
 };
 
 /// As in `sources.wgsl`.
@@ -49,6 +49,10 @@ impl Device for Portable {
         // SAFETY: it is a mapping of its own.
         let import = || unsafe { self.memory.import(map.as_ptr(), map.len(), Box::new(map.clone())) };
         self.memory.imports_freely().then(import)?.map(|import| Box::new(import) as _)
+    }
+
+    fn take_side_job(&self, job: SideJob) -> Option<SideJob> {
+        self.cpu.take_side_job(job)
     }
 
     fn zeros(&self, rows: usize, width: usize) -> Result<Buffer> {
@@ -180,10 +184,7 @@ impl Device for Portable {
     }
 
     fn experts(&self, experts: &[ExpertRows], activation: Activation, x: &Buffer, results: &mut Buffer) -> Result<()> {
-        match experts.iter().all(|expert| self.bytes_to_upload(&expert.mlp.gate) == 0) {
-            true => self.mlps(&Vec::from_iter(experts), activation, x, results),
-            false => self.routed(experts, activation, x, results),
-        }
+        self.routed(experts, activation, x, results)
     }
 
     fn combine(&self, results: &Buffer, routes: &Routes) -> Result<Buffer> {

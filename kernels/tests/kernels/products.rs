@@ -185,7 +185,7 @@ fn experts_in_any_order_and_batches_give_each_row_what_it_gets_alone() {
 #[test]
 fn more_experts_than_one_kernel_takes_give_the_same_bits_at_any_width() {
     let (devices, mut random) = (Devices::all(), Rng::with_seed(15));
-    for (width, inner) in [(96, 544), (800, 32)] {
+    for (width, inner) in [(96, 544), (800, 32), (512, 256)] {
         let mlps = Vec::from_iter((0..37).map(|_| mlp(&mut random, Format::Mxfp4, width, inner).0));
         let mut choices = Vec::from_iter(0..3 * mlps.len());
         random.shuffle(&mut choices);
@@ -225,6 +225,23 @@ fn weights_give_the_same_bits_wherever_they_are_and_whoever_multiplies_them() {
         outputs.extend(choices.iter().map(|&row| device.rows(&results, row..row + 1).unwrap()));
         device.join(&Vec::from_iter(&outputs), 1).unwrap()
     });
+}
+
+#[test]
+fn an_expert_that_is_cached_behind_staged_weights_can_be_used_at_once() {
+    let (devices, mut random) = (Devices::all(), Rng::with_seed(16));
+    let (expert, _) = mlp(&mut random, Format::Mxfp4, 256, 64);
+    let (upcoming, _) = matrix(&mut random, Format::Bf16, 1500, 1024);
+    for rows in [1, 12] {
+        let (x, choices) = (values(&mut random, rows * 256), Vec::from_iter(0..rows));
+        devices.agree(|device| {
+            let (x, mut results) = (device.upload(&x, 256).unwrap(), device.zeros(rows, 256).unwrap());
+            device.prefetch(&[&upcoming], 0, 1.0).unwrap();
+            let mlp = device.settle_expert(&expert, 0).unwrap();
+            device.experts(&[ExpertRows { mlp, choices: &choices }], Activation::Silu, &x, &mut results).unwrap();
+            results
+        });
+    }
 }
 
 #[test]

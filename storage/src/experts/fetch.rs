@@ -105,19 +105,22 @@ impl<'a> Fetch<'a> {
             return Ok(self.keep(for_cards));
         }
         let most = self.batch_len();
-        let is_reading = self.in_flight.len() > 0;
-        let mut batch = self.in_flight.arrived(&mut self.experts.sources, most, is_reading && self.hits.is_empty())?;
-        if batch.is_empty() {
-            batch = self.hits.split_off(if is_reading { self.hits.len().saturating_sub(most) } else { 0 });
-        }
+        let waits = self.in_flight.len() > 0 && self.hits.is_empty();
+        let mut batch = self.in_flight.arrived(&mut self.experts.sources, most, waits)?;
+        let is_reading = self.in_flight.len() + self.unread.len() > 0;
+        let later_hits = if is_reading { self.hits.len().saturating_sub(most - batch.len()) } else { 0 };
+        batch.extend(self.hits.drain(later_hits..));
         Ok(self.keep(batch))
     }
 
-    /// Those that are on a card, and those that take its free slots: a hit is likelier to stay than an arrival.
+    /// Those that are on a card, or else those that take its free slots: a hit is likelier to stay than an arrival.
     fn hits_for_cards(&mut self) -> Batch {
-        let mut free: usize = self.experts.layers[self.in_flight.layer].free_on_cards.iter().sum();
-        let mut takes_a_slot = || free.checked_sub(1).map(|left| free = left).is_some();
-        self.hits.extract_if(.., |(_, mlp)| mlp.gate.is_on_card() || takes_a_slot()).collect()
+        let on_cards = Vec::from_iter(self.hits.extract_if(.., |(_, mlp)| mlp.gate.is_on_card()));
+        if !on_cards.is_empty() {
+            return on_cards;
+        }
+        let free: usize = self.experts.layers[self.in_flight.layer].free_on_cards.iter().sum();
+        self.hits.drain(..free.min(self.hits.len())).collect()
     }
 
     /// The same in rising id, for results that are added as they come. Use only one of the two on a fetch.

@@ -80,9 +80,13 @@ impl Slabs {
         Self { pool: Arc::new(Mutex::new(Pool { capacity, free: Vec::new(), bytes: 0 })), device: None }
     }
 
-    /// In memory that the device can copy straight from.
+    /// In memory that the device can copy straight from. Its threads may check what is read into them.
     pub fn pinned_for(self, device: &Arc<dyn Device>) -> Self {
         Self { device: Some(Arc::downgrade(device)), ..self }
+    }
+
+    fn device(&self) -> Option<Arc<dyn Device>> {
+        self.device.as_ref()?.upgrade()
     }
 
     fn pool(&self) -> MutexGuard<'_, Pool> {
@@ -125,7 +129,7 @@ impl Slabs {
             // SAFETY: the bytes are in the mapping, which nothing else has seen.
             (0..len).step_by(PAGE).for_each(|at| unsafe { map.as_mut_ptr().add(at).write_volatile(0) });
         }
-        let pin = self.device.as_ref().and_then(|device| device.upgrade()?.pin(map.clone())).map(Arc::new);
+        let pin = self.device().and_then(|device| device.pin(map.clone())).map(Arc::new);
         let area = |index| Area {
             map: map.clone(),
             pin: pin.clone(),
@@ -171,6 +175,10 @@ pub struct Slab {
 }
 
 impl Slab {
+    pub fn device(&self) -> Option<Arc<dyn Device>> {
+        self.home.device()
+    }
+
     /// Several threads fill a slab at once, each its own part.
     pub fn part(&self, bytes: Range<usize>) -> *mut [u8] {
         let area = self

@@ -6,11 +6,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use deltafin_kernels::SideJob;
+
 use super::drive_stats::DEEPEST;
 use super::file::Access;
 use super::lost;
 use super::queue::{ReadQueue, Work};
-use super::transfer::Transfer;
+use super::transfer::{Landed, Transfer};
 use crate::{Catalog, Result, StorageError};
 
 /// Besides those that wait for the drive, some check what it gave or make memory for it.
@@ -155,24 +157,40 @@ impl Threads {
     #[allow(unsafe_code)]
     fn transfer(self: &Arc<Self>, drive: usize, id: u64, transfer: Transfer) -> Option<MutexGuard<'_, State>> {
         // SAFETY: the queue hands out each part of a run once, from cut to cut.
-        let data = caught(|| unsafe { transfer.read(&self.catalog, &self.drives[drive].1) });
+        let landed = caught(|| unsafe { transfer.read(&self.catalog, &self.drives[drive].1) });
         let mut state = self.state();
-        if !state.queue.land(id, data.is_ok()) {
+        if !state.queue.land(id, landed.is_ok()) {
             state.pools[drive].stuck -= 1;
             return None;
         }
-        let sample = match data {
-            Ok(data) => {
-                self.dispatch(state);
-                let sample = caught(|| transfer.check(&self.catalog, data));
+        match landed {
+            Ok(landed) => {
+                drop(state);
+                self.check(id, landed);
                 state = self.state();
-                sample
             }
-            Err(error) => Err(error),
-        };
-        drop(transfer);
-        state.queue.end(id, sample);
+            Err(error) => state.queue.end(id, Err(error)),
+        }
         Some(state)
+    }
+
+    /// On one of the device's threads if it has the time, and else on this one, once another reads in its place.
+    fn check(self: &Arc<Self>, id: u64, landed: Landed) {
+        let (threads, device) = (self.clone(), landed.device());
+        let job: SideJob = Box::new(move || {
+            let sample = caught(|| landed.check(&threads.catalog));
+            let mut state = threads.state();
+            state.queue.end(id, sample);
+            threads.dispatch(state);
+        });
+        let untaken = match device {
+            Some(device) => device.take_side_job(job),
+            None => Some(job),
+        };
+        if let Some(job) = untaken {
+            self.dispatch(self.state());
+            job();
+        }
     }
 
     fn watch(self: Arc<Self>) {

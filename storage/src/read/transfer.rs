@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use deltafin_kernels::{Bytes, Format};
+use deltafin_kernels::{Bytes, Device, Format};
 
 use super::file::{Access, PAGE};
 use super::slab::{Slab, Slabs, slab_len};
@@ -72,7 +72,7 @@ pub struct Transfer {
 impl Transfer {
     /// # Safety
     /// The ends of its bytes must be the run's or [cuts](ReadBuffer::cut), and no other transfer may have any of them.
-    pub unsafe fn read(&self, catalog: &Catalog, access: &Access) -> Result<&[u8]> {
+    pub unsafe fn read(self, catalog: &Catalog, access: &Access) -> Result<Landed> {
         let (path, offset, file_len) = catalog.locate(self.part, self.copy);
         // Returns where in the pages the bytes are.
         let read = |bytes: Range<usize>, pages: &mut [u8]| {
@@ -109,16 +109,29 @@ impl Transfer {
                 target.copy_from_slice(&bounce.all()[place]);
             }
         }
-        Ok(&pages[start % PAGE..][..self.bytes.len()])
+        Ok(Landed(self))
+    }
+}
+
+/// A transfer whose bytes have been read.
+pub struct Landed(Transfer);
+
+impl Landed {
+    /// The one that the bytes are for.
+    pub fn device(&self) -> Option<Arc<dyn Device>> {
+        self.0.buffer.slab.device()
     }
 
-    /// `data` is what it read.
-    pub fn check(&self, catalog: &Catalog, data: &[u8]) -> Result<Sample> {
-        if let Some(at) = nan_scale(catalog, self.part, self.bytes.start, data) {
-            return Err(catalog.complain(self.part, self.copy, at as u64, "holds the scale 255 (NaN)"));
+    pub fn check(self, catalog: &Catalog) -> Result<Sample> {
+        let Transfer { part, copy, buffer, bytes, minds_zeros, sums } = self.0;
+        let start = buffer.bytes.start;
+        // SAFETY: these bytes are still the transfer's alone.
+        let data = unsafe { &*buffer.slab.part(start + bytes.start..start + bytes.end) };
+        if let Some(at) = nan_scale(catalog, part, bytes.start, data) {
+            return Err(catalog.complain(part, copy, at as u64, "holds the scale 255 (NaN)"));
         }
-        let sum = checksum(if self.sums { data } else { &[] });
-        Ok(Sample { from: self.bytes.start, copy: self.copy, is_zero: self.minds_zeros && is_zero(data), sum })
+        let sum = checksum(if sums { data } else { &[] });
+        Ok(Sample { from: bytes.start, copy, is_zero: minds_zeros && is_zero(data), sum })
     }
 }
 

@@ -60,8 +60,9 @@ impl MoeLayer {
 
     /// `x: [rows, hidden]`. The experts' input is `[rows, latent]`.
     pub fn dense(&self, ops: Ops, dims: &Dims, x: &Buffer) -> Result<Dense> {
-        let latent = ops.linear(self.down, x)?;
+        // Beside a card this may be the processor's, which then starts without waiting for the projection's upload.
         let shared = self.shared.as_ref().map(|mlp| ops.mlp(mlp, dims.activation, x)).transpose()?;
+        let latent = ops.linear(self.down, x)?;
         Ok(Dense { output: shared, expert_input: Some(latent) })
     }
 
