@@ -18,15 +18,14 @@ impl Portable {
         assert!(state.memory.rows() == channels && inputs.strength.rows() == rows && len(inputs.decay) == count);
         let (queries, updates) = (self.blank(rows, channels)?, self.blank(rows, 3 * channels)?);
 
-        let places = [(&queries, 0, dim), (&updates, dim, 3 * dim), (&updates, 2 * dim, 3 * dim)];
-        for (index, (out, at, stride)) in places.into_iter().enumerate() {
-            let (taps, history, own) =
-                (self.small(kda.convolutions[index])?, &state.history[index], &inputs.qkv[index]);
-            assert!(taps.rows() == channels && len(history) + channels == len(&taps) && len(own) == count);
-            let bindings = [&span(out), &span(&taps), &span(history), &span(own)];
-            self.for_each(Kernel::Convolve, count, &bindings, &[channels, taps.width(), dim, at, stride])?;
-        }
-        for ((x, at, stride), length) in places.into_iter().zip([1.0 / (dim as f32).sqrt(), 1.0]) {
+        let taps = kda.convolutions.iter().map(|taps| self.small(taps)).collect::<Result<Vec<_>>>()?;
+        let tap_count = taps[0].width();
+        assert!(taps.iter().all(|taps| (taps.rows(), taps.width()) == (channels, tap_count)));
+        assert!(state.history.iter().all(|history| len(history) + channels == len(&taps[0])));
+        assert!(inputs.qkv.iter().all(|own| len(own) == count));
+        let buffers = state.history.iter().chain(inputs.qkv).chain(&taps).chain([&queries, &updates]);
+        self.for_each_of(Kernel::Convolve, 3 * count, buffers, &[channels, tap_count, dim])?;
+        for (x, at, stride, length) in [(&queries, 0, dim, 1.0 / (dim as f32).sqrt()), (&updates, dim, 3 * dim, 1.0)] {
             self.for_each(Kernel::Normalise, rows * heads, &[&span(x)], &[dim, at, stride, bits(length)])?;
         }
         let (bias, log_rates) = (self.small(kda.decay_bias)?, self.small(kda.log_rate)?);
@@ -68,20 +67,24 @@ impl Portable {
                 (end - first) * row_work,
             )?;
         }
-        for (history, inputs) in state.history.iter_mut().zip(qkv) {
-            let (kept, width) = (history.rows(), history.width());
-            assert!(inputs.width() == width && rows.end <= inputs.rows());
-            let (fresh, next) = (rows.len().min(kept), self.blank(kept, width)?);
-            self.copy_run(&span(&next), 0, &span(history), fresh * width, (kept - fresh) * width)?;
-            self.copy_run(
-                &span(&next),
-                (kept - fresh) * width,
-                &span(inputs),
-                (rows.end - fresh) * width,
-                fresh * width,
-            )?;
-            *history = next;
-        }
+        let (kept, width) = (state.history[0].rows(), state.history[0].width());
+        assert!(state.history.iter().all(|history| (history.rows(), history.width()) == (kept, width)));
+        assert!(qkv.iter().all(|inputs| inputs.width() == width && rows.end <= inputs.rows()));
+        let next = [self.blank(kept, width)?, self.blank(kept, width)?, self.blank(kept, width)?];
+        let buffers = state.history.iter().chain(qkv).chain(&next);
+        self.for_each_of(Kernel::Shift, 3 * kept * width, buffers, &[rows.start * width, rows.len() * width])?;
+        state.history = next;
         Ok(())
+    }
+
+    fn for_each_of<'a>(
+        &self,
+        kernel: Kernel,
+        count: usize,
+        buffers: impl Iterator<Item = &'a Buffer>,
+        arguments: &[usize],
+    ) -> Result<()> {
+        let spans = Vec::from_iter(buffers.map(span));
+        self.for_each(kernel, count, &Vec::from_iter(&spans), arguments)
     }
 }

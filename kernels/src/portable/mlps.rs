@@ -103,10 +103,9 @@ impl Portable {
             self.together(&small, activation, x, results)?;
         }
         self.side_by_side(&large, activation, x, results)?;
-        // The host may now go on to wait for the drives. A card's own experts take it less time than a submission does.
-        let are_quick =
-            !self.adapter.is_unified && large.is_empty() && experts.iter().all(|expert| expert.mlp.gate.is_on_card());
-        if are_quick { Ok(()) } else { lock(&self.queue).submit() }
+        // The host may now go on to wait for the drives. A card's own weights take it less time than a submission does.
+        let is_quick = |expert: &&ExpertRows| expert.mlp.gate.is_on_card() && expert.choices.len() <= SEPARATE_TOKENS;
+        if !self.adapter.is_unified && experts.iter().all(is_quick) { Ok(()) } else { lock(&self.queue).submit() }
     }
 
     fn activate(&self, activation: Activation, gates: &Buffer, ups: &Buffer) -> Result<()> {
