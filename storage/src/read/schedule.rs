@@ -11,6 +11,8 @@ const LONGEST_READ: u64 = 4288 << 10;
 const LONGEST_GUESS: u64 = LONGEST_READ / 2;
 /// Shorter reads cost more in latency than they gain in balance.
 const SHORTEST_READ: u64 = 512 << 10;
+/// On a busy machine a reader may wake this late, so a fast drive always gets this many seconds of work.
+const LEAST_QUEUED: f64 = 8e-4;
 /// A thread's checksum and scan beside other work, in bytes a second.
 const CHECKING: f64 = 5e9;
 /// A read's check may take this share of the time that the layer's reads still need.
@@ -37,8 +39,13 @@ pub struct Claim {
     pub is_misaligned: bool,
 }
 
+fn may_run_dry(drive: &DriveStats) -> bool {
+    (drive.in_flight as f64) < LEAST_QUEUED * drive.speed()
+}
+
 pub fn has_room(drive: &DriveStats) -> bool {
-    drive.reads < DEEPEST && drive.in_flight + SHORTEST_READ <= drive.depth() as u64 * LONGEST_READ
+    let is_within_depth = drive.in_flight + SHORTEST_READ <= drive.depth() as u64 * LONGEST_READ;
+    drive.reads < DEEPEST && (is_within_depth || may_run_dry(drive))
 }
 
 fn holders(copies: Copies, drive_stats: &[DriveStats]) -> impl Iterator<Item = (usize, &DriveStats)> + Clone {
@@ -56,7 +63,7 @@ pub fn pick(drive: usize, drive_stats: &[DriveStats], claims: &[Claim]) -> Optio
     let (longest, peers) = match rank {
         Rank::Demand => (LONGEST_READ, Rank::Demand),
         Rank::Ahead(_) => (LONGEST_READ, Rank::Ahead(u64::MAX)),
-        Rank::Guess(_) if own.reads < own.depth() => (LONGEST_GUESS, Rank::Guess(usize::MAX)),
+        Rank::Guess(_) if own.reads < own.depth() || may_run_dry(own) => (LONGEST_GUESS, Rank::Guess(usize::MAX)),
         Rank::Guess(_) => return None,
     };
     let rivals = || claims.iter().filter(|claim| claim.rank <= peers);
@@ -112,16 +119,16 @@ mod tests {
     }
 
     fn simulate(speeds: &[f64], copies: impl FnMut(usize) -> Copies) -> f64 {
-        simulate_arrays(speeds, 1, copies)
+        simulate_arrays(speeds, 1, 0.0, copies)
     }
 
-    /// Drives whose speeds must be learned read layers of 16 experts. Each has `members` that take whole reads. A layer
-    /// ends with its last check. Gives the share of their summed speed.
-    fn simulate_arrays(speeds: &[f64], members: usize, mut copies: impl FnMut(usize) -> Copies) -> f64 {
+    /// Drives whose speeds must be learned read layers of 16 experts. Each has `members` that take whole reads. Readers
+    /// wake up to `lateness` seconds late, and a layer ends with its last check. Gives the share of their summed speed.
+    fn simulate_arrays(speeds: &[f64], members: usize, lateness: f64, mut copies: impl FnMut(usize) -> Copies) -> f64 {
         let start = Instant::now();
         let mut drive_stats: Vec<_> = speeds.iter().map(|_| DriveStats::new(None, start)).collect();
         let mut busy_until = vec![vec![0.0f64; members]; speeds.len()];
-        let (mut seconds, mut bytes) = (0.0, 0);
+        let (mut seconds, mut bytes, mut random) = (0.0, 0, fastrand::Rng::with_seed(9));
         for _ in 0..200 {
             let mut claims = Vec::from_iter((0..16).map(|expert| demand(copies(expert))));
             // Each read's drive, bytes, start and end.
@@ -133,7 +140,7 @@ mod tests {
                     let Some((index, take)) = pick(drive, &drive_stats, &claims) else { continue };
                     let free = busy_until[drive].iter_mut().min_by(|a, b| a.total_cmp(b)).unwrap();
                     *free = free.max(seconds + 50e-6) + take as f64 * members as f64 / speeds[drive];
-                    reads.push((drive, take, seconds, *free));
+                    reads.push((drive, take, seconds, *free + lateness * random.f64()));
                     drive_stats[drive].begin(take);
                     claims[index].left -= take;
                     claims.retain(|claim| claim.left > 0);
@@ -153,8 +160,14 @@ mod tests {
 
     #[test]
     fn an_array_of_eight_is_found_to_need_a_deep_queue() {
-        let share = simulate_arrays(&[36e9], 8, |_| any_copy(0));
+        let share = simulate_arrays(&[36e9], 8, 0.0, |_| any_copy(0));
         assert!(share > 0.9, "{share}");
+    }
+
+    #[test]
+    fn a_fast_drive_stays_busy_while_its_readers_wake_late() {
+        let share = simulate_arrays(&[36e9], 1, 7e-4, |_| any_copy(0));
+        assert!(share > 0.85, "{share}");
     }
 
     #[test]
