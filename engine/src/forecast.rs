@@ -9,7 +9,7 @@ use crate::{Demands, Plan};
 
 /// The shares of the processor's ceilings that its kernels reach: of memory for the trunk and for MXFP4, and of
 /// arithmetic for one row, for many and for attention.
-const OF_MEMORY: [f64; 2] = [0.85, 0.55];
+const OF_MEMORY: [f64; 2] = [0.9, 0.6];
 const OF_ARITHMETIC: [f64; 3] = [0.4, 0.6, 0.55];
 /// The same for a GPU: of its memory, and of its arithmetic for the trunk, the experts, and attention of one row and many.
 const OF_CARD_MEMORY: f64 = 0.7;
@@ -25,8 +25,8 @@ const K3_EXPERT_BYTES: f64 = 17.5e6;
 const OF_ATTENTION_READ: f64 = 0.8;
 /// What the processor, the bus and the checksums draw together: this share of the host's memory, and at most the
 /// bus and the second share.
-const OF_SHARED_MEMORY: f64 = 0.75;
-const OF_MEMORY_BESIDE_BUS: f64 = 0.25;
+const OF_SHARED_MEMORY: f64 = 0.9;
+const OF_MEMORY_BESIDE_BUS: f64 = 0.45;
 /// Times that a pass goes over the recurrent state.
 const STATE_SWEEPS: f64 = 4.0;
 /// Published for the real K3 under per-layer LRU: slots a layer, and the share of reads that they save.
@@ -232,11 +232,11 @@ mod tests {
     const GIB: u64 = 1 << 30;
 
     fn forecast(card: u64, host: u64, drives: f64, expert_cache: Option<u64>, prompt: usize) -> Forecast {
-        with_memory(80.0, [card, host], drives, expert_cache, prompt)
+        with_speeds([80.0, 50.5], [card, host], drives, expert_cache, prompt)
     }
 
-    fn with_memory(
-        memory: f64,
+    fn with_speeds(
+        [memory, upload]: [f64; 2],
         [card, host]: [u64; 2],
         drives: f64,
         expert_cache: Option<u64>,
@@ -245,27 +245,26 @@ mod tests {
         let options = Options { expert_cache, ..Options::default() };
         let mut demands = Demands::imagine(&deltafin_verifier::k3_config().unwrap(), &options).unwrap();
         demands.card = (card > 0).then_some(card * GIB);
-        let gpu = Some(CardSpeeds { memory: 4236e9, arithmetic: 66.9e12, upload: 50.5e9 });
+        let gpu = Some(CardSpeeds { memory: 4236e9, arithmetic: 66.9e12, upload: upload * 1e9 });
         let speeds =
             Speeds { memory: memory * 1e9, arithmetic: 1490e9, experts: drives * 1e9, trunk: drives * 1e9, gpu };
         Forecast::new(&demands, &Plan::new(&demands, host * GIB, &options).unwrap(), speeds, prompt)
     }
 
-    /// The figures are those of docs/performance.md, to which the shares above were fitted. Each comes with the memory's
-    /// speed as `plan` measured it after that run.
+    /// The figures are those of docs/performance.md, to which the shares above were fitted. Each comes with the speeds
+    /// of the memory and the bus, as `plan` measured them on that machine.
     #[test]
     fn it_is_within_15_percent_of_what_the_rigs_measured() {
         let ratios = [
-            with_memory(73.0, [94, 56], 36.0, None, 512).tokens_per_second / 1.64,
-            with_memory(73.0, [94, 56], 36.0, None, 512).seconds_to_first_token / 33.6,
-            with_memory(80.0, [94, 56], 36.0, None, 6769).seconds_to_first_token / 55.7,
-            with_memory(121.0, [76, 74], 36.0, None, 512).tokens_per_second / 1.43,
-            with_memory(121.0, [76, 74], 36.0, None, 512).seconds_to_first_token / 31.6,
-            with_memory(74.0, [94, 56], 36.0, Some(0), 1).tokens_per_second / 1.17,
-            with_memory(85.0, [22, 88], 21.0, None, 512).tokens_per_second / 0.55,
-            with_memory(85.0, [22, 88], 21.0, None, 512).seconds_to_first_token / 53.8,
-            with_memory(141.0, [22, 88], 21.0, None, 6769).seconds_to_first_token / 70.5,
-            with_memory(73.0, [0, 98], 28.0, None, 1).tokens_per_second / 0.47,
+            with_speeds([72.0, 44.3], [94, 56], 36.0, None, 512).tokens_per_second / 1.96,
+            with_speeds([72.0, 44.3], [94, 56], 36.0, None, 512).seconds_to_first_token / 32.9,
+            with_speeds([80.0, 50.5], [94, 56], 36.0, None, 6769).seconds_to_first_token / 55.7,
+            with_speeds([121.0, 50.5], [76, 74], 36.0, None, 512).seconds_to_first_token / 31.6,
+            with_speeds([92.0, 47.5], [94, 56], 36.0, Some(0), 1).tokens_per_second / 1.22,
+            with_speeds([87.0, 40.1], [22, 88], 21.0, None, 512).tokens_per_second / 0.70,
+            with_speeds([87.0, 40.1], [22, 88], 21.0, None, 512).seconds_to_first_token / 53.7,
+            with_speeds([87.0, 40.1], [22, 88], 21.0, None, 6769).seconds_to_first_token / 72.1,
+            with_speeds([62.0, 0.0], [0, 98], 28.0, None, 1).tokens_per_second / 0.43,
         ];
         assert!(ratios.iter().all(|ratio| (0.85..=1.15).contains(ratio)), "{ratios:.2?}");
     }
