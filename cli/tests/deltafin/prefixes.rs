@@ -106,7 +106,9 @@ fn a_prompt_of_32768_tokens_works_in_memory_that_grows_linearly() {
         );
         server.process.peak_memory()
     };
-    let [small, medium, large] = [1024, 8192, 32_768].map(peak);
+    // Now and then a start adds nearly as much to the peak as the medium prompt does.
+    let small = [1024; 3].map(peak).into_iter().min().unwrap();
+    let [medium, large] = [8192, 32_768].map(peak);
     // Linear growth makes this ratio 4.4, and quadratic growth 16.
     assert!(large - small < 6 * (medium - small), "{small}, {medium}, {large}");
 }
