@@ -98,7 +98,9 @@ fn autocomplete_rereads_only_the_tail() {
 #[cfg(target_os = "linux")]
 fn a_prompt_of_32768_tokens_works_in_memory_that_grows_linearly() {
     let peak = |tokens: usize| {
-        let server = TestServer::start(&["--prefill-chunk=1024", "--drafter=off"]);
+        // Left to itself, glibc keeps a varying few megabytes of freed buffers.
+        let program = crate::support::Deltafin::new(&["serve", "--port=0", "--prefill-chunk=1024", "--drafter=off"]);
+        let server = TestServer::from(program.env("MALLOC_MMAP_THRESHOLD_", "32768"));
         let prompt = Vec::from_iter((0..tokens).map(|at| 32 + at * at % 91));
         assert_eq!(
             used(&server.whole(COMPLETIONS, &json!({"prompt": prompt, "max_tokens": 2})), "total_tokens"),
@@ -106,7 +108,7 @@ fn a_prompt_of_32768_tokens_works_in_memory_that_grows_linearly() {
         );
         server.process.peak_memory()
     };
-    // Now and then a start adds nearly as much to the peak as the medium prompt does.
+    // Now and then a start adds a third as much to the peak as the medium prompt does.
     let small = [1024; 3].map(peak).into_iter().min().unwrap();
     let [medium, large] = [8192, 32_768].map(peak);
     // Linear growth makes this ratio 4.4, and quadratic growth 16.
