@@ -198,7 +198,9 @@ impl Cuda {
         }
         mlp.try_map(|matrix| {
             let entry = self.send_ahead(matrix, self.allocate(Parcel::single(&matrix).bytes(), Stream::Uploads)?)?;
-            Ok(late.push_mut(entry).on_card.clone())
+            let on_card = entry.on_card.clone();
+            late.push(entry);
+            Ok(on_card)
         })
     }
 
