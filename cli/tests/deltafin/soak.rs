@@ -153,7 +153,12 @@ fn soak_every_finished_answer_is_its_cold_run_and_nothing_grows() {
     let others =
         "--served-model-name=k3-mini --parallel=12 --queue=12 --expert-cache=3M --state-memory=16M --state-disk=64M --response-memo-entries=50".split(' ');
     let flags = Vec::from_iter(drafters.chain(others.chain(["--model", MINI]).map(String::from)));
-    let start = || TestServer::at(root.path(), &Vec::from_iter(flags.iter().map(String::as_str)));
+    let start = || {
+        let args = Vec::from_iter(["serve", "--port=0"].into_iter().chain(flags.iter().map(String::as_str)));
+        let program = Deltafin::new(&args).root(root.path());
+        // In a short life, glibc's store of freed buffers is still growing, and would pass for a leak.
+        TestServer::from(if seconds < 300 { program.env("MALLOC_MMAP_THRESHOLD_", "32768") } else { program })
+    };
 
     // Each life of the server has a number, so that only the kill excuses a broken connection.
     let mut server = start();
