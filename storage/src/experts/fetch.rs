@@ -32,7 +32,7 @@ impl<'a> Fetch<'a> {
         routes.experts.iter().for_each(|&expert| needed[expert as usize] = true);
         experts.needed += needed.iter().filter(|&&needed| needed).count() as u64;
         residents.admit(&weightiest_first(routes), routes.per_row);
-        predictor.score(&needed);
+        predictor.score(&needed, &mut experts.pooled_scores);
         let guessed = experts.guessed.take().filter(|guessed| guessed.layer == layer);
         let mut in_flight = guessed.unwrap_or_else(|| InFlightReads::new(layer));
         in_flight.confirm(&experts.sources, &needed);

@@ -18,6 +18,7 @@ use crate::{Result, Trace, Traffic, Usage, files};
 pub use fetch::Fetch;
 use in_flight::{InFlightReads, Sources};
 use layer::LayerCache;
+use predictor::Scores;
 pub use residents::Residents;
 
 /// Room for experts between the drives and the kernels: two rows' worth of K3's.
@@ -69,6 +70,8 @@ pub struct Experts {
     /// The slots that the cache has lent to the window.
     read_ahead: usize,
     guessed: Option<InFlightReads>,
+    /// Of all the layers' guesses.
+    pooled_scores: Scores,
     /// A layer, and the guesses for it that wait until the layer before has begun all its reads.
     next_guesses: (usize, Vec<usize>),
     count: usize,
@@ -92,6 +95,7 @@ impl Experts {
             has_left_card: false,
             window: window(slot),
             guessed: None,
+            pooled_scores: Scores::default(),
             next_guesses: Default::default(),
             count: catalog.layers.iter().map(|layer| layer.pieces.len()).sum(),
             needed: 0,
@@ -211,7 +215,7 @@ impl Experts {
 
     fn likely(&mut self, layer: usize, routes: &Routes) -> Vec<usize> {
         let mut predictor = std::mem::take(&mut self.layers[layer].predictor);
-        let mut likely = predictor.guess(routes, |expert| self.is_only_on_a_drive(layer, expert));
+        let mut likely = predictor.guess(routes, &self.pooled_scores, |expert| self.is_only_on_a_drive(layer, expert));
         self.layers[layer].predictor = predictor;
         likely.truncate(self.window);
         likely
