@@ -152,7 +152,7 @@ fn main() -> ExitCode {
     let (layers, x) = ([(); COPIES].map(|()| Vec::from_iter(choices.chunks(1).map(expert))), inputs(1, 3584));
     let activation = Activation::Situ { gate_cap: 4.0, up_cap: 25.0 };
     let time = seconds(&card, |layer| {
-        device.experts(&layers[layer], activation, &x, &mut device.zeros(16, 3584).expect("room")).expect("experts")
+        device.experts(&layers[layer], activation, &x, &mut device.unfilled(16, 3584).expect("room")).expect("experts")
     });
     report("a layer's 16 experts", time, 48 * mlp.gate.bytes(), 0, card.experts_target);
 

@@ -233,6 +233,10 @@ fn main() -> ExitCode {
             let (name, bytes) = (format!("{format:?}"), gigabytes(speed));
             println!("{name:6} {tokens:7} {speed:8.1} {bytes:7.1} {ceiling:7.1} {unit:8} {share:5.0}%  {verdict}");
         }
+        let [share] = medians(|| {
+            [sample(&cpu, &mut matrices.iter().cycle(), 1) / sample(&cpu, &mut std::iter::repeat(&matrices[0]), 1)]
+        });
+        println!("one token: {:.0}% of its speed on one matrix, which stays in the caches", 100.0 * share);
         let kept = beside_a_busy_neighbour(&cpu, &matrices);
         let fair = (threads - 1).max(1) as f64 / threads.max(2) as f64;
         missed |= kept < 0.9 * fair;

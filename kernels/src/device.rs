@@ -82,6 +82,11 @@ pub trait Device: Send + Sync {
 
     fn zeros(&self, rows: usize, width: usize) -> Result<Buffer>;
 
+    /// For results that will replace every row. Until then its values may be any.
+    fn unfilled(&self, rows: usize, width: usize) -> Result<Buffer> {
+        self.zeros(rows, width)
+    }
+
     fn upload(&self, values: &[f32], width: usize) -> Result<Buffer>;
 
     fn download(&self, buffer: &Buffer) -> Result<Vec<f32>>;

@@ -31,7 +31,7 @@ impl<'a> Routed<'a> {
     /// are `[rows, width]`.
     pub fn as_they_arrive(&self, mut fetch: Fetch, clock: &mut Clock, x: &Buffer) -> Result<Buffer> {
         let Ops { device, trunk } = self.ops;
-        let mut results = device.zeros(self.routes.experts.len(), x.width())?;
+        let mut results = device.unfilled(self.routes.experts.len(), x.width())?;
         loop {
             let rows = |(expert, mlp)| ExpertRows { mlp, choices: self.choices(expert) };
             let batch = Vec::from_iter(fetch.next_batch()?.into_iter().map(rows));
@@ -84,7 +84,7 @@ impl<'a> Routed<'a> {
             experts.push(ExpertRows { mlp: mlp.clone(), choices: &places[first..first + choices.len()] });
             first += choices.len();
         }
-        let mut results = device.zeros(rows.len(), x.width())?;
+        let mut results = device.unfilled(rows.len(), x.width())?;
         device.experts(&experts, self.activation, &device.gather(x, &rows)?, &mut results)?;
         Ok(device.scatter_add(totals, &results, &rows, &weights)?)
     }

@@ -250,7 +250,7 @@ fn hand_over(
         let choices = rest.split_off(..expert.choices.len()).expect("a place for each choice");
         renumbered.push(ExpertRows { mlp: expert.mlp.clone(), choices });
     }
-    let mut results = device.zeros(inputs.len(), experts[0].mlp.down.rows())?;
+    let mut results = device.unfilled(inputs.len(), experts[0].mlp.down.rows())?;
     if !inputs.is_empty() {
         device.experts(&renumbered, activation, &device.upload(&inputs.concat(), x.width())?, &mut results)?;
     }

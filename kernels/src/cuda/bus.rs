@@ -79,10 +79,15 @@ impl Bus {
         if lock(&self.staged).iter().any(|staged| staged.source.is(matrix)) { 0 } else { matrix.bytes() }
     }
 
-    /// The host's copy of an expert that is still on its way to the cache.
-    pub fn source_of_late(&self, mlp: &Mlp) -> Option<Mlp> {
+    fn still_late(&self) -> MutexGuard<'_, Vec<Staged>> {
         let mut late = lock(&self.late);
         late.retain(|entry| !entry.uploaded.has_passed());
+        late
+    }
+
+    /// The host's copy of an expert that is still on its way to the cache.
+    pub fn source_of_late(&self, mlp: &Mlp) -> Option<Mlp> {
+        let late = self.still_late();
         let source = |matrix: &Matrix| Some(late.iter().find(|entry| entry.brings(matrix))?.source.clone());
         mlp.try_map(|matrix| source(matrix).ok_or(())).ok()
     }
@@ -188,8 +193,7 @@ impl Cuda {
     /// and with that the processor and the drives.
     pub(super) fn cached(&self, mlp: &Mlp) -> Result<Mlp> {
         let is_behind_staged = lock(&self.bus.staged).last().is_some_and(|last| !last.uploaded.has_passed());
-        let mut late = lock(&self.bus.late);
-        late.retain(|entry| !entry.uploaded.has_passed());
+        let mut late = self.bus.still_late();
         if !is_behind_staged || late.iter().map(|entry| entry.source.bytes()).sum::<u64>() > MOST_LATE_BYTES {
             drop(late);
             let moved = self.on_card(&mlp.matrices())?;

@@ -13,6 +13,7 @@ const SOURCE: &str = files!(
     "math.cuh",
     "formats.cuh",
     "products.cu",
+    "mxfp4.cu",
     "panels.cu",
     "rows.cu",
     "attention.cu",

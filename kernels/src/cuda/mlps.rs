@@ -47,25 +47,30 @@ impl Cuda {
         while pieces.peek().is_some() {
             let (mut batch, mut choices) = (Vec::new(), Vec::new());
             while let Some((mlp, some)) = pieces.next_if(|(_, some)| choices.len() + some.len() <= TOKEN_BLOCK) {
-                batch.push((mlp, choices.len() as u64, some.len()));
+                batch.push((mlp, choices.len(), some.len()));
                 choices.extend(some.iter().map(|&choice| choice as u32));
             }
-            let (list, gates, ups) =
-                (self.list(&choices)?, self.blank(choices.len(), inner)?, self.blank(choices.len(), inner)?);
-            let (mut inward, mut outward) = (Vec::new(), Vec::new());
+            // A lone token is addressed directly, which spares decoding a launch.
+            let list = (batch.len() < choices.len()).then(|| self.list(&choices)).transpose()?;
+            let gates = self.blank(choices.len(), inner)?;
+            let ups = self.blank(choices.len(), inner)?;
+            let mut inward = Vec::new();
+            let mut outward = Vec::new();
             for (mlp, first, tokens) in batch {
-                let (choices, hidden) =
-                    (list.address + 4 * first, [&gates, &ups].map(|values| address(values) + 4 * first * inner as u64));
-                inward.extend([0, 1].map(|part| ProductArgs {
-                    choices,
-                    gather: per_row,
-                    ..ProductArgs::new(MatrixArgs::of(&mlp[part]), address(x), hidden[part], tokens)
-                }));
-                outward.push(ProductArgs {
-                    choices,
-                    scatter: 1,
-                    ..ProductArgs::new(MatrixArgs::of(&mlp[2]), hidden[0], out, tokens)
-                });
+                let hidden = [&gates, &ups].map(|values| address(values) + 4 * (first * inner) as u64);
+                let [gate, up] =
+                    [0, 1].map(|part| ProductArgs::new(MatrixArgs::of(&mlp[part]), address(x), hidden[part], tokens));
+                let down = ProductArgs::new(MatrixArgs::of(&mlp[2]), hidden[0], out, tokens);
+                if let Some(list) = &list {
+                    let choices = list.address + 4 * first as u64;
+                    inward.extend([gate, up].map(|job| ProductArgs { choices, gather: per_row, ..job }));
+                    outward.push(ProductArgs { choices, scatter: 1, ..down });
+                } else {
+                    let choice = choices[first];
+                    let x = address(x) + 4 * u64::from(choice / per_row) * x.width() as u64;
+                    inward.extend([gate, up].map(|job| ProductArgs { x, ..job }));
+                    outward.push(ProductArgs { out: out + 4 * u64::from(choice) * u64::from(down.out_width), ..down });
+                }
             }
             // SAFETY: the shapes and the choices were checked, and each token has a row of both hidden buffers.
             unsafe {

@@ -68,6 +68,10 @@ impl Device for Cuda {
         self.card.clear(memory(&buffer)).map(|()| buffer)
     }
 
+    fn unfilled(&self, rows: usize, width: usize) -> Result<Buffer> {
+        self.blank(rows, width)
+    }
+
     fn upload(&self, values: &[f32], width: usize) -> Result<Buffer> {
         Ok(Buffer::sharing(Arc::new(self.list(values)?), values.len() / width, width))
     }

@@ -90,13 +90,24 @@ impl ProductArgs {
         Self { w, x, out, choices: 0, tokens: tokens as u32, gather: 0, scatter: 0, out_width: w.rows }
     }
 
-    /// The format and the tokens of its kernel for a few tokens, unless its rows aren't whole steps.
-    fn few(&self) -> Option<(usize, usize)> {
-        self.w
-            .cols
-            .is_multiple_of(32)
-            .then(|| (self.w.format as usize, self.tokens.next_power_of_two().min(8) as usize))
+    fn kernel(&self) -> FewKernel {
+        let format = FORMATS[self.w.format as usize];
+        match (format, self.tokens) {
+            ("MXFP4", 1) if self.w.cols.is_multiple_of(512) => FewKernel::Mxfp4,
+            _ if self.w.cols.is_multiple_of(32) => {
+                FewKernel::Tiled { format, tile: self.tokens.next_power_of_two().min(8) as usize }
+            }
+            _ => FewKernel::Any,
+        }
     }
+}
+
+/// The kernels for a few tokens.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum FewKernel {
+    Mxfp4,
+    Tiled { format: &'static str, tile: usize },
+    Any,
 }
 
 impl Cuda {
@@ -105,41 +116,38 @@ impl Cuda {
     pub(super) unsafe fn multiply(&self, mut jobs: Vec<ProductArgs>) -> Result<()> {
         // SAFETY: the caller's duty.
         unsafe { self.multiply_panels(jobs.extract_if(.., |job| job.tokens >= PANEL_TOKENS)) }?;
-        jobs.sort_by_key(ProductArgs::few);
-        for some in jobs.chunk_by(|a, b| a.few() == b.few()).flat_map(|alike| alike.chunks(JOBS_A_LAUNCH)) {
-            let mut batch = [[ProductArgs::zeroed(); 16]; JOBS_A_LAUNCH / 16];
-            batch.as_flattened_mut()[..some.len()].copy_from_slice(some);
-            let (rows, tokens) = some
-                .iter()
-                .fold((0, 0), |(rows, tokens), job| (rows.max(job.w.rows as usize), tokens.max(job.tokens as usize)));
-            // SAFETY: the caller's duty; blocks beyond a job's rows or tokens do nothing.
-            unsafe {
-                match some[0].few() {
-                    Some((format, tile)) => {
-                        let shared_rows = if matches!(
-                            (FORMATS[format], tile),
-                            ("MXFP4", _) | (_, 8) | ("F32" | "BF16" | "INT8", 4)
-                        ) {
-                            2
-                        } else {
-                            1
-                        };
-                        let (kernel, token_blocks) =
-                            (format!("product_{}_{tile}x{shared_rows}", FORMATS[format]), tokens.div_ceil(tile));
-                        self.card.launch(
-                            &kernel,
-                            [rows.div_ceil(16 * shared_rows) * token_blocks, some.len(), 1],
-                            64,
-                            &[&batch, &token_blocks],
-                        )
-                    }
-                    None => {
-                        self.card.launch("product_any", [(rows * tokens).div_ceil(16), some.len(), 1], 256, &[&batch])
-                    }
-                }
-            }?;
+        jobs.sort_by_key(ProductArgs::kernel);
+        for some in jobs.chunk_by(|a, b| a.kernel() == b.kernel()).flat_map(|alike| alike.chunks(JOBS_A_LAUNCH)) {
+            // SAFETY: the caller's duty.
+            unsafe { self.launch_few(some) }?;
         }
         Ok(())
+    }
+
+    /// # Safety
+    /// As for `multiply`, and the jobs must all have one kernel.
+    unsafe fn launch_few(&self, jobs: &[ProductArgs]) -> Result<()> {
+        let mut batch = [[ProductArgs::zeroed(); 16]; JOBS_A_LAUNCH / 16];
+        batch.as_flattened_mut()[..jobs.len()].copy_from_slice(jobs);
+        let most = |size: fn(&ProductArgs) -> u32| jobs.iter().map(size).max().unwrap_or(0) as usize;
+        let rows = most(|job| job.w.rows);
+        let tokens = most(|job| job.tokens);
+        let grid = |blocks: usize| [blocks, jobs.len(), 1];
+        // SAFETY: the caller's duty; blocks beyond a job's rows or tokens do nothing.
+        unsafe {
+            match jobs[0].kernel() {
+                FewKernel::Mxfp4 => self.card.launch("product_mxfp4", grid(rows.div_ceil(64)), 128, &[&batch]),
+                FewKernel::Tiled { format, tile } => {
+                    let shares_rows = matches!((format, tile), ("MXFP4", _) | (_, 8) | ("F32" | "BF16" | "INT8", 4));
+                    let shared_rows = if shares_rows { 2 } else { 1 };
+                    let token_blocks = tokens.div_ceil(tile);
+                    let blocks = rows.div_ceil(16 * shared_rows) * token_blocks;
+                    let kernel = format!("product_{format}_{tile}x{shared_rows}");
+                    self.card.launch(&kernel, grid(blocks), 64, &[&batch, &token_blocks])
+                }
+                FewKernel::Any => self.card.launch("product_any", grid((rows * tokens).div_ceil(16)), 256, &[&batch]),
+            }
+        }
     }
 
     /// Small products share their launches, since each alone would leave most of the card idle.

@@ -60,6 +60,10 @@ impl Device for Portable {
         self.for_each(Kernel::Clear, len(&buffer), &[&span(&buffer)], &[]).map(|()| buffer)
     }
 
+    fn unfilled(&self, rows: usize, width: usize) -> Result<Buffer> {
+        self.blank(rows, width)
+    }
+
     fn upload(&self, values: &[f32], width: usize) -> Result<Buffer> {
         assert!(values.len().is_multiple_of(width));
         let buffer = self.blank(values.len() / width, width)?;

@@ -61,6 +61,27 @@ fn every_mxfp4_code_under_every_scale_is_widened_exactly() {
 }
 
 #[test]
+fn one_token_by_wide_mxfp4_rows_gives_the_definition_under_any_scale() {
+    let devices = Devices::all();
+    let mut random = Rng::with_seed(17);
+    for (rows, cols) in [(1, 512), (31, 1536), (64, 1024), (97, 3584), (200, 512)] {
+        check(&devices, &mut random, Format::Mxfp4, rows, cols, 1);
+
+        // A GPU's quick widening can't take the upper half of the scales, wherever in a row one stands.
+        let steps = cols / 32;
+        let codes = Vec::from_iter((0..rows * cols / 2).map(|_| random.u8(..)));
+        let mut scales = vec![126; rows * steps];
+        scales.chunks_mut(steps).step_by(2).for_each(|row| row[random.usize(..steps)] = random.u8(127..200));
+        let weight = |at: usize| definition::mxfp4((codes[at / 2] >> (4 * (at % 2))) & 15, scales[at / 32]);
+        let weights = Vec::from_iter((0..rows * cols).map(weight));
+        let matrix = Matrix::new(Format::Mxfp4, rows, cols, codes.into(), scales.into());
+        let x = values(&mut random, cols);
+        let ours = devices.agree(|device| device.linear(&matrix, &device.upload(&x, cols).unwrap()).unwrap());
+        assert!(bits(&ours) == bits(&definition::product(&weights, &x, cols)), "{rows} x {cols}");
+    }
+}
+
+#[test]
 fn int8_is_within_half_a_step_and_scales_each_sum_once() {
     let (devices, mut random) = (Devices::all(), Rng::with_seed(5));
     for tokens in (1..=8).chain([13, 40, 257]) {
@@ -198,6 +219,28 @@ fn more_experts_than_one_kernel_takes_give_the_same_bits_at_any_width() {
             }));
             let mut results = device.zeros(choices.len(), width).unwrap();
             device.experts(&experts, Activation::Silu, &device.upload(&x, width).unwrap(), &mut results).unwrap();
+            results
+        });
+    }
+}
+
+#[test]
+fn experts_with_one_token_each_give_the_same_bits_for_any_row() {
+    let devices = Devices::all();
+    let mut random = Rng::with_seed(18);
+    let situ = Activation::Situ { gate_cap: 1.5, up_cap: 2.5 };
+    for (width, inner, activation) in [(512, 96, situ), (1024, 512, Activation::Silu), (64, 512, situ)] {
+        let mlps = Vec::from_iter((0..27).map(|_| mlp(&mut random, Format::Mxfp4, width, inner).0));
+        let mut choices = Vec::from_iter(0..mlps.len());
+        random.shuffle(&mut choices);
+        let x = values(&mut random, 3 * width);
+        devices.agree(|device| {
+            let on_card = mlps.iter().map(|mlp| device.settle_expert(mlp, 0).unwrap());
+            let experts = on_card.zip(choices.chunks(1)).map(|(mlp, choices)| ExpertRows { mlp, choices });
+            let mut results = device.unfilled(choices.len(), width).unwrap();
+            device
+                .experts(&Vec::from_iter(experts), activation, &device.upload(&x, width).unwrap(), &mut results)
+                .unwrap();
             results
         });
     }

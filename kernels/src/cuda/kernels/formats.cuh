@@ -54,6 +54,14 @@ INLINE float2 from_f16(u32 pair) {
     return values;
 }
 
+// The four codes in the low half. As an F16, each of their values has only a high byte.
+INLINE float4 from_mxfp4(u32 codes, u32 scale) {
+    u32 high = look_up(codes, 0x3e3c3800u, 0x46444240u);
+    float2 first = from_f16(__byte_perm(high, 0, 0x1404)), last = from_f16(__byte_perm(high, 0, 0x3424));
+    float factor = mxfp4_factor(scale);
+    return make_float4(first.x * factor, first.y * factor, last.x * factor, last.y * factor);
+}
+
 // Columns 4·quad to 4·quad + 3 of a step of 32. `step` may be a copy of the step at `stored`. `scale` is the step's for
 // MXFP4, and the row's base for packed weights.
 template <int F>
@@ -68,13 +76,7 @@ INLINE float4 widen(const u8* step, const u8* stored, u32 scale, int quad) {
         return make_float4((signed char)codes.x, (signed char)codes.y, (signed char)codes.z, (signed char)codes.w);
     }
     const u16* pairs = (const u16*)step + quad;
-    if (F == MXFP4) {
-        // As an F16, each of its values has only a high byte.
-        u32 high = look_up(pairs[0], 0x3e3c3800u, 0x46444240u);
-        float2 first = from_f16(__byte_perm(high, 0, 0x1404)), last = from_f16(__byte_perm(high, 0, 0x3424));
-        float factor = mxfp4_factor(scale);
-        return make_float4(first.x * factor, first.y * factor, last.x * factor, last.y * factor);
-    }
+    if (F == MXFP4) return from_mxfp4(pairs[0], scale);
     u32 bases = scale * 0x01010101u, low = pairs[0] | (u32)pairs[8] << 16;
     u32 high = look_up(pairs[16], bases + 0x03020100u, bases + 0x07060504u);
     if (*(const u32*)(step + 32) == ~0u) {
@@ -84,7 +86,7 @@ INLINE float4 widen(const u8* step, const u8* stored, u32 scale, int quad) {
     return from_bf16(__byte_perm(low, high, 0x5240), __byte_perm(low, high, 0x7361));
 }
 
-// With this bit in a scale, `widen_step` may be wrong for MXFP4. It takes weights above 6 to need it.
+// With this bit in a scale, `widen_codes` may be wrong. It takes weights above 6 to need it.
 constexpr u32 LARGE_SCALES = 0x80808080u;
 
 // The product of the high BF16s of two pairs. The factor's low one is zero, so the resulting pair is an F32 as it stands.
@@ -102,13 +104,11 @@ INLINE u32 low_twice(u32 pair) {
     return twice;
 }
 
-// The same for both halves of a step: columns from 4·quad, and from 16 + 4·quad.
-template <int F>
-INLINE void widen_step(const u8* step, const u8* stored, u32 scale, int quad, float4 (&halves)[2]) {
-    const u16* own = (const u16*)step + quad;
-    if constexpr (F == MXFP4 && __CUDA_ARCH_LIST__ >= 800) {
+// The four MXFP4 codes in each half of a word.
+INLINE void widen_codes(u32 codes, u32 scale, float4 (&halves)[2]) {
+    if constexpr (__CUDA_ARCH_LIST__ >= 800) {
         // A code's bits, put at the bottom of a BF16's exponent, are its value times 2^-126. An exact product scales it.
-        u32 codes = __byte_perm(own[0], own[4], 0x5410), factor = (scale << 23) + 0x3f000000u;
+        u32 factor = (scale << 23) + 0x3f000000u;
         float low[4], high[4];
 #pragma unroll
         for (int i = 0; i < 4; i++) {
@@ -116,6 +116,17 @@ INLINE void widen_step(const u8* step, const u8* stored, u32 scale, int quad, fl
             low[i] = scale_high(low_twice(tiny), factor), high[i] = scale_high(tiny, factor);
         }
         halves[0] = make_float4(low[0], low[1], low[2], low[3]), halves[1] = make_float4(high[0], high[1], high[2], high[3]);
+    } else {
+        halves[0] = from_mxfp4(codes, scale), halves[1] = from_mxfp4(codes >> 16, scale);
+    }
+}
+
+// `widen` for both halves of a step: columns from 4·quad, and from 16 + 4·quad.
+template <int F>
+INLINE void widen_step(const u8* step, const u8* stored, u32 scale, int quad, float4 (&halves)[2]) {
+    const u16* own = (const u16*)step + quad;
+    if (F == MXFP4) {
+        widen_codes(__byte_perm(own[0], own[4], 0x5410), scale, halves);
     } else if (F == PACKED) {
         u32 bases = scale * 0x01010101u, high[2];
         for (int half = 0; half < 2; half++) high[half] = look_up(own[16 + 4 * half], bases + 0x03020100u, bases + 0x07060504u);
