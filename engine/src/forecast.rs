@@ -9,7 +9,7 @@ use crate::{Demands, Plan};
 
 /// The shares of the processor's ceilings that its kernels reach: of memory for the trunk and for MXFP4, and of
 /// arithmetic for one row, for many and for attention.
-const OF_MEMORY: [f64; 2] = [0.9, 0.6];
+const OF_MEMORY: [f64; 2] = [0.95, 0.75];
 const OF_ARITHMETIC: [f64; 3] = [0.4, 0.6, 0.55];
 /// The same for a GPU: of its memory, and of its arithmetic for the trunk, the experts, and attention of one row and many.
 const OF_CARD_MEMORY: f64 = 0.7;
@@ -23,6 +23,9 @@ const LAST_EXPERT_SECONDS: f64 = 0.7e-3;
 const K3_EXPERT_BYTES: f64 = 17.5e6;
 /// Of a prompt's attention, the share in which the drives read ahead, if the cache can lend the memory.
 const OF_ATTENTION_READ: f64 = 0.8;
+/// Of the time between two layers' reads for a token, the share that right guesses fill. On the rigs it is about two
+/// thirds, but their guesses come true more often than K3's are reported to.
+const OF_GAP_GUESSED: f64 = 0.5;
 /// What the processor, the bus and the checksums draw together: this share of the host's memory, and at most the
 /// bus and the second share.
 const OF_SHARED_MEMORY: f64 = 0.9;
@@ -197,7 +200,9 @@ impl Pass {
         let room = (plan.expert_cache.memory / 2 * demands.footprint.expert_layers as u64) as f64;
         let may_read_ahead = self.rows >= ReadAhead::new(plan.card.is_some()).least_rows as f64;
         let ahead = if may_read_ahead { (OF_ATTENTION_READ * before).min(room / speeds.experts) } else { 0.0 };
-        let waiting = if self.unread > 0.0 { reading - ahead + self.last_experts } else { 0.0 };
+        let gap = before + self.last_experts;
+        let guessed = if self.rows > 1.0 { 0.0 } else { OF_GAP_GUESSED * gap.min(reading) };
+        let waiting = if self.unread > 0.0 { reading - ahead - guessed + self.last_experts } else { 0.0 };
         // A streamed trunk is read ahead, but on the same drives.
         (before + beside.max(waiting)).max(reading + plan.trunk.streamed as f64 / speeds.trunk)
     }
@@ -260,7 +265,9 @@ mod tests {
             with_speeds([72.0, 44.3], [94, 56], 36.0, None, 512).seconds_to_first_token / 32.9,
             with_speeds([80.0, 50.5], [94, 56], 36.0, None, 6769).seconds_to_first_token / 55.7,
             with_speeds([121.0, 50.5], [76, 74], 36.0, None, 512).seconds_to_first_token / 31.6,
-            with_speeds([92.0, 47.5], [94, 56], 36.0, Some(0), 1).tokens_per_second / 1.22,
+            with_speeds([117.0, 52.1], [94, 56], 36.0, Some(0), 1).tokens_per_second / 1.29,
+            with_speeds([119.5, 52.1], [94, 56], 36.0, None, 512).tokens_per_second / 2.41,
+            with_speeds([121.0, 0.0], [0, 98], 28.0, None, 1).tokens_per_second / 0.87,
             with_speeds([87.0, 40.1], [22, 88], 21.0, None, 512).tokens_per_second / 0.70,
             with_speeds([87.0, 40.1], [22, 88], 21.0, None, 512).seconds_to_first_token / 53.7,
             with_speeds([87.0, 40.1], [22, 88], 21.0, None, 6769).seconds_to_first_token / 72.1,
