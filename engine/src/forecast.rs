@@ -28,7 +28,7 @@ const OF_ATTENTION_READ: f64 = 0.8;
 const OF_GAP_GUESSED: f64 = 0.5;
 /// What the processor, the bus and the checksums draw together: this share of the host's memory, and at most the
 /// bus and the second share.
-const OF_SHARED_MEMORY: f64 = 0.9;
+const OF_SHARED_MEMORY: f64 = 0.95;
 const OF_MEMORY_BESIDE_BUS: f64 = 0.45;
 /// Times that a pass goes over the recurrent state.
 const STATE_SWEEPS: f64 = 4.0;
@@ -84,6 +84,20 @@ fn along(curve: &[(f64, f64)], x: f64) -> f64 {
     y0 + (y1 - y0) * ((x - x0) / (x1 - x0)).min(1.0)
 }
 
+/// The experts that some rows need in a layer. K3's grow with a power of the rows, which falls from point to point.
+fn distinct_experts(demands: &Demands, rows: f64) -> f64 {
+    if is_real_k3(&demands.shape) {
+        return along(&K3_UNION.map(|(rows, distinct)| (rows.ln(), distinct.ln())), rows.ln()).exp();
+    }
+    let count = demands.footprint.experts_per_layer.max(1) as f64;
+    count * share_needed(demands.footprint.experts_per_row as f64 / count, rows)
+}
+
+/// Of experts that each row needs with this chance.
+fn share_needed(chance: f64, rows: f64) -> f64 {
+    1.0 - (1.0 - chance.min(1.0)).powf(rows)
+}
+
 /// Some work, in bytes and operations.
 #[derive(Clone, Copy)]
 struct Work {
@@ -121,10 +135,8 @@ impl Pass {
     fn new(demands: &Demands, plan: &Plan, rows: f64, context: f64, hits: f64) -> Self {
         let Demands { shape, footprint, .. } = demands;
         let layers = footprint.expert_layers as f64;
-        let count = footprint.experts_per_layer.max(1) as f64;
         let per_row = footprint.experts_per_row as f64;
-        let evenly = count * (1.0 - (1.0 - per_row / count).powf(rows));
-        let distinct = if is_real_k3(shape) { along(&K3_UNION, rows) } else { evenly };
+        let distinct = distinct_experts(demands, rows);
         let total = |bytes: fn(LayerShape) -> u64| shape.layers.iter().copied().map(bytes).sum::<u64>() as f64;
         let trunk = (plan.trunk.on_card + plan.trunk.resident + plan.trunk.streamed) as f64;
         let expert_bytes = layers * distinct * footprint.expert_bytes as f64;
@@ -218,7 +230,11 @@ impl Forecast {
         let token = Pass::new(demands, plan, 1.0, prompt_tokens as f64, cache_hits);
         let chunk = |first: usize| {
             let rows = (prompt_tokens - first).min(plan.chunk_rows) as f64;
-            Pass::new(demands, plan, rows, first as f64 + rows / 2.0, cached).seconds(demands, plan, speeds)
+            // After the first chunk the cache holds the most used experts, and not just any.
+            let chance = cache_hits * demands.footprint.experts_per_row as f64 / slots.max(1.0);
+            let hot = slots * share_needed(chance, rows) / distinct_experts(demands, rows).max(1.0);
+            let hits = if first == 0 { cached } else { hot.clamp(cached, 1.0) };
+            Pass::new(demands, plan, rows, first as f64 + rows / 2.0, hits).seconds(demands, plan, speeds)
         };
         Self {
             cache_hits,
@@ -236,52 +252,59 @@ mod tests {
 
     const GIB: u64 = 1 << 30;
 
-    fn forecast(card: u64, host: u64, drives: f64, expert_cache: Option<u64>, prompt: usize) -> Forecast {
-        with_speeds([80.0, 50.5], [card, host], drives, expert_cache, prompt)
-    }
+    /// GiB of card and of host, and the drives' GB/s.
+    type Machine = (u64, u64, f64);
 
-    fn with_speeds(
-        [memory, upload]: [f64; 2],
-        [card, host]: [u64; 2],
-        drives: f64,
-        expert_cache: Option<u64>,
-        prompt: usize,
-    ) -> Forecast {
-        let options = Options { expert_cache, ..Options::default() };
-        let mut demands = Demands::imagine(&deltafin_verifier::k3_config().unwrap(), &options).unwrap();
+    const WORKSTATION: Machine = (94, 56, 36.0);
+    const GAMING_PC: Machine = (22, 88, 21.0);
+    const NO_CARD: Machine = (0, 98, 28.0);
+
+    /// `memory` and `upload` are in GB/s.
+    fn with_options(machine: Machine, [memory, upload]: [f64; 2], prompt: usize, options: &Options) -> Forecast {
+        let (card, host, drives) = machine;
+        let mut demands = Demands::imagine(&deltafin_verifier::k3_config().unwrap(), options).unwrap();
         demands.card = (card > 0).then_some(card * GIB);
         let gpu = Some(CardSpeeds { memory: 4236e9, arithmetic: 66.9e12, upload: upload * 1e9 });
         let speeds =
             Speeds { memory: memory * 1e9, arithmetic: 1490e9, experts: drives * 1e9, trunk: drives * 1e9, gpu };
-        Forecast::new(&demands, &Plan::new(&demands, host * GIB, &options).unwrap(), speeds, prompt)
+        Forecast::new(&demands, &Plan::new(&demands, host * GIB, options).unwrap(), speeds, prompt)
+    }
+
+    fn forecast(machine: Machine, speeds: [f64; 2], prompt: usize) -> Forecast {
+        with_options(machine, speeds, prompt, &Options::default())
     }
 
     /// The figures are those of docs/performance.md, to which the shares above were fitted. Each comes with the speeds
     /// of the memory and the bus, as `plan` measured them on that machine.
     #[test]
     fn it_is_within_15_percent_of_what_the_rigs_measured() {
+        let no_cache = Options { expert_cache: Some(0), ..Options::default() };
+        let in_chunks = |rows| Options { prefill_chunk: Some(rows), ..Options::default() };
         let ratios = [
-            with_speeds([72.0, 44.3], [94, 56], 36.0, None, 512).tokens_per_second / 1.96,
-            with_speeds([72.0, 44.3], [94, 56], 36.0, None, 512).seconds_to_first_token / 32.9,
-            with_speeds([80.0, 50.5], [94, 56], 36.0, None, 6769).seconds_to_first_token / 55.7,
-            with_speeds([121.0, 50.5], [76, 74], 36.0, None, 512).seconds_to_first_token / 31.6,
-            with_speeds([117.0, 52.1], [94, 56], 36.0, Some(0), 1).tokens_per_second / 1.29,
-            with_speeds([119.5, 52.1], [94, 56], 36.0, None, 512).tokens_per_second / 2.41,
-            with_speeds([121.0, 0.0], [0, 98], 28.0, None, 1).tokens_per_second / 0.87,
-            with_speeds([87.0, 40.1], [22, 88], 21.0, None, 512).tokens_per_second / 0.70,
-            with_speeds([87.0, 40.1], [22, 88], 21.0, None, 512).seconds_to_first_token / 53.7,
-            with_speeds([87.0, 40.1], [22, 88], 21.0, None, 6769).seconds_to_first_token / 72.1,
-            with_speeds([62.0, 0.0], [0, 98], 28.0, None, 1).tokens_per_second / 0.43,
+            forecast(WORKSTATION, [98.5, 52.0], 512).tokens_per_second / 2.41,
+            forecast(WORKSTATION, [72.0, 44.3], 512).tokens_per_second / 1.96,
+            forecast(WORKSTATION, [98.5, 52.0], 512).seconds_to_first_token / 31.6,
+            forecast(WORKSTATION, [113.7, 52.0], 6769).seconds_to_first_token / 52.1,
+            with_options(WORKSTATION, [106.6, 51.6], 64, &in_chunks(8)).seconds_to_first_token / 21.4,
+            with_options(WORKSTATION, [110.8, 52.0], 192, &in_chunks(64)).seconds_to_first_token / 40.5,
+            with_options(WORKSTATION, [115.7, 52.0], 1, &no_cache).tokens_per_second / 1.31,
+            forecast(GAMING_PC, [93.8, 52.0], 512).tokens_per_second / 0.89,
+            forecast(GAMING_PC, [87.0, 40.1], 512).tokens_per_second / 0.70,
+            forecast(GAMING_PC, [93.8, 52.0], 512).seconds_to_first_token / 53.3,
+            forecast(GAMING_PC, [103.0, 52.0], 6769).seconds_to_first_token / 70.7,
+            forecast(NO_CARD, [121.0, 0.0], 1).tokens_per_second / 0.87,
+            forecast(NO_CARD, [113.9, 0.0], 1).tokens_per_second / 0.75,
+            forecast(NO_CARD, [62.0, 0.0], 1).tokens_per_second / 0.43,
         ];
         assert!(ratios.iter().all(|ratio| (0.85..=1.15).contains(ratio)), "{ratios:.2?}");
     }
 
     #[test]
     fn a_long_context_costs_more_a_token_and_a_large_card_beats_none() {
-        let [short, long] = [512, 65_000].map(|prompt| forecast(0, 128, 28.0, None, prompt));
+        let [short, long] = [512, 65_000].map(|prompt| forecast((0, 128, 28.0), [80.0, 50.5], prompt));
         assert!(long.tokens_per_second < 0.95 * short.tokens_per_second);
         assert!(long.seconds_to_first_token / 65_000.0 > 1.1 * short.seconds_to_first_token / 512.0);
-        let [without, with] = [0, 94].map(|card| forecast(card, 256, 28.0, None, 512).tokens_per_second);
+        let [without, with] = [0, 94].map(|card| forecast((card, 256, 28.0), [80.0, 50.5], 512).tokens_per_second);
         assert!(with > 1.5 * without);
     }
 }
