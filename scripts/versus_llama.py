@@ -37,8 +37,10 @@ def measure(args: argparse.Namespace, flags: list[str]) -> dict[str, Any]:
     peer = [*shlex.split(args.llama_bench), "-o", "json", "-r", "1", "-t", threads, "-m", args.gguf]
     peer += ["-p", prompt, "-n", new, *shlex.split(args.llama_flags)]
     runs: dict[str, list[float]] = {}
-    for _ in range(args.repeats):
-        figures = {who: run([program, *ours])["arms"][0]["figures"] for who, program in builds.items()}
+    for repeat in range(args.repeats):
+        # The build that follows llama.cpp finds the machine's caches cold, so they take turns at that.
+        order = sorted(builds, reverse=repeat % 2 == 1)
+        figures = {who: run([builds[who], *ours])["arms"][0]["figures"] for who in order}
         print(json.dumps(figures), file=sys.stderr)
         for phase, theirs in zip(PHASES, run(peer), strict=True):
             key = f"{phase}_tokens_per_second"
@@ -88,7 +90,7 @@ def main() -> None:
     parser.add_argument("--gguf")
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--max-new", type=int, default=16)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=4)
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     args = parser.parse_args(sys.argv[1:split])
     record = DOCS / "versus-llama.json"
