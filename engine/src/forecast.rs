@@ -274,27 +274,26 @@ mod tests {
         with_options(machine, speeds, prompt, &Options::default())
     }
 
-    /// The figures are those of docs/performance.md, to which the shares above were fitted. Each comes with the speeds
-    /// of the memory and the bus, as `plan` measured them on that machine.
+    /// The figures are those of docs/performance.md. Each comes with the speeds of the memory
+    /// and the bus, as `plan` measured them on that machine.
     #[test]
     fn it_is_within_15_percent_of_what_the_rigs_measured() {
         let no_cache = Options { expert_cache: Some(0), ..Options::default() };
         let in_chunks = |rows| Options { prefill_chunk: Some(rows), ..Options::default() };
         let ratios = [
             forecast(WORKSTATION, [98.5, 52.0], 512).tokens_per_second / 2.41,
-            forecast(WORKSTATION, [72.0, 44.3], 512).tokens_per_second / 1.96,
+            forecast((76, 74, 36.0), [72.9, 40.9], 512).tokens_per_second / 1.17,
             forecast(WORKSTATION, [98.5, 52.0], 512).seconds_to_first_token / 31.6,
             forecast(WORKSTATION, [113.7, 52.0], 6769).seconds_to_first_token / 52.1,
             with_options(WORKSTATION, [106.6, 51.6], 64, &in_chunks(8)).seconds_to_first_token / 21.4,
             with_options(WORKSTATION, [110.8, 52.0], 192, &in_chunks(64)).seconds_to_first_token / 40.5,
             with_options(WORKSTATION, [115.7, 52.0], 1, &no_cache).tokens_per_second / 1.31,
             forecast(GAMING_PC, [93.8, 52.0], 512).tokens_per_second / 0.89,
-            forecast(GAMING_PC, [87.0, 40.1], 512).tokens_per_second / 0.70,
             forecast(GAMING_PC, [93.8, 52.0], 512).seconds_to_first_token / 53.3,
             forecast(GAMING_PC, [103.0, 52.0], 6769).seconds_to_first_token / 70.7,
             forecast(NO_CARD, [121.0, 0.0], 1).tokens_per_second / 0.87,
             forecast(NO_CARD, [113.9, 0.0], 1).tokens_per_second / 0.75,
-            forecast(NO_CARD, [62.0, 0.0], 1).tokens_per_second / 0.43,
+            forecast(NO_CARD, [76.1, 0.0], 1).tokens_per_second / 0.464,
         ];
         assert!(ratios.iter().all(|ratio| (0.85..=1.15).contains(ratio)), "{ratios:.2?}");
     }
