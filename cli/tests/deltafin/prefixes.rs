@@ -98,9 +98,8 @@ fn autocomplete_rereads_only_the_tail() {
 #[cfg(target_os = "linux")]
 fn a_prompt_of_32768_tokens_works_in_memory_that_grows_linearly() {
     let peak = |tokens: usize| {
-        // Left to itself, glibc keeps a varying few megabytes of freed buffers.
         let program = crate::support::Deltafin::new(&["serve", "--port=0", "--prefill-chunk=1024", "--drafter=off"]);
-        let server = TestServer::from(program.env("MALLOC_MMAP_THRESHOLD_", "32768"));
+        let server = TestServer::from(program.with_steady_allocator());
         let prompt = Vec::from_iter((0..tokens).map(|at| 32 + at * at % 91));
         assert_eq!(
             used(&server.whole(COMPLETIONS, &json!({"prompt": prompt, "max_tokens": 2})), "total_tokens"),

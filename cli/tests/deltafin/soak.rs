@@ -157,7 +157,7 @@ fn soak_every_finished_answer_is_its_cold_run_and_nothing_grows() {
         let args = Vec::from_iter(["serve", "--port=0"].into_iter().chain(flags.iter().map(String::as_str)));
         let program = Deltafin::new(&args).root(root.path());
         // In a short life, glibc's store of freed buffers is still growing, and would pass for a leak.
-        TestServer::from(if seconds < 300 { program.env("MALLOC_MMAP_THRESHOLD_", "32768") } else { program })
+        TestServer::from(if seconds < 300 { program.with_steady_allocator() } else { program })
     };
 
     // Each life of the server has a number, so that only the kill excuses a broken connection.

@@ -78,6 +78,11 @@ impl Deltafin {
         self
     }
 
+    /// Left to itself, glibc keeps a varying few megabytes of freed buffers.
+    pub fn with_steady_allocator(self) -> Self {
+        self.env("MALLOC_MMAP_THRESHOLD_", "32768")
+    }
+
     /// One whose writes fail past this many blocks of a file, as on a full disk.
     pub fn cramped(blocks: usize, args: &[&str]) -> Self {
         Self::limited(&format!("-f {blocks}"), args)
